@@ -80,6 +80,10 @@ SESSION_GRACE = Setting(
 TF32 = Setting[bool | None](
     "RGPU_TF32", _flag, None, "Allow or forbid TF32 on a server. Unset, it follows each client."
 )
+ALLOCATOR = tuple(  # As in PyTorch, the first that is set counts.
+    Setting(name, _sendable, "", "PyTorch's settings for the server's allocator.")
+    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+)
 CUDA_ALIAS = Setting(
     "OUTBOARD_CUDA_ALIAS", _count, 0, "Private: how many GPUs `outboard run` shows as cuda."
 )

@@ -130,8 +130,9 @@ probe.probe = lambda *arguments: msgspec.structs.replace(
     real_probe(*arguments),
     type="cuda",
     cudnn_version=90000,
-    unpredictable=probe.CUDA_UNPREDICTABLE + probe.CPU_UNPREDICTABLE,
+    mispredicted=probe.CUDA_UNPREDICTABLE + probe.CPU_UNPREDICTABLE,
 )
 choices.choose_attention = choose_attention
 choices.choose_batch_norm = lambda command, device: command.tensors[1] is not None
+choices.choose_rnn = lambda command, device: command.dtype
 main()

@@ -56,12 +56,12 @@ def test_what_is_not_asked_of_a_cuda_server_is_predicted_right(name, row):
         for a in arguments
         if plans.has_operand(a)
     ]
-    predicted = prediction.predict(traits, arguments, operands).outputs
+    predicted = prediction.predict(traits, arguments, operands, b"").outputs
     real = [row["out"]] if len(predicted) == 1 else row["out"] or []
     for nth, (output, recorded) in enumerate(zip(predicted, map(argument_of, real), strict=True)):
         if isinstance(output, plans.Constant):
             assert output == recorded
-        elif traits.keeps_notes and nth > 0:
+        elif traits.first_note and nth >= traits.first_note:
             assert output is not None or recorded is None  # Any slot can hold a note.
         elif not isinstance(output, plans.Same):
             ours, theirs = (plans.layouts_in([part]) for part in (output, recorded))

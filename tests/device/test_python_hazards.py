@@ -82,11 +82,11 @@ def test_ctrl_c_waits_for_the_imports_that_the_first_operation_sets_off():
 
         sys.addaudithook(press_in_import)
         try:
-            (x * 2).cumsum(0)
+            x.flip(0)
         except KeyboardInterrupt:
-            print("sympy" in sys.modules, (x * 2).cumsum(0).tolist())
+            print("sympy" in sys.modules, x.flip(0).tolist())
     """
-    assert rig.output_of(rig.python(source)) == "True [0, 2, 6]"
+    assert rig.output_of(rig.python(source)) == "True [2, 1, 0]"
 
 
 def test_several_threads_use_the_device_at_once(proxy):

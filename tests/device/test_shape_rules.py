@@ -1,74 +1,66 @@
-"""Where a rule answers, the real kernel agrees with it."""
+"""What is predicted without a meta kernel is what the meta kernel or the real one gives."""
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import rig
+from outboard.device import prediction
 from outboard.device.layouts import layout_of
 from outboard.device.operations import traits_of
 from outboard.device.shape_rules import RULES
 from outboard.wire import plans
 
 
-@st.composite
-def tensors(draw, sizes):
-    dtype = draw(st.sampled_from([torch.float32] * 5 + [torch.float16, torch.int64]))
-    order = draw(st.just(range(len(sizes))) | st.permutations(range(len(sizes))))
-    return torch.empty_permuted(sizes, list(order), dtype=dtype).fill_(1)
+@pytest.fixture
+def no_meta_kernel(monkeypatch):
+    """Those that are called are noted."""
+    called, run_meta = [], prediction._run_meta
+    monkeypatch.setattr(
+        prediction, "_run_meta", lambda traits, *rest: called.append(traits.name) or run_meta(traits, *rest)
+    )
+    return called
 
 
-def argument_of(value):
-    if isinstance(value, torch.Tensor):
-        return layout_of(value)
-    return plans.Tensors(tuple(map(layout_of, value))) if isinstance(value, list) else value
-
-
-def check(name, arguments, run):
-    predicted = RULES[name](list(map(argument_of, arguments)))
-    if predicted is not None:
-        real = run()
-        assert (predicted.dtype, predicted.sizes) == (layout_of(real).dtype, real.shape)
-        assert real.is_contiguous() and predicted.is_dense
-
-
-shapes = st.lists(st.integers(0, 3), max_size=5)
-
-
-@settings(max_examples=400)
-@given(
-    st.data(), st.sampled_from([name for name in RULES if "ange" not in name and "cat" not in name])
-)
-def test_pointwise(data, name):
-    traits = traits_of(name)
-    sizes = data.draw(shapes)
-    values = [data.draw(tensors(sizes))]
-    if name.endswith(".Tensor"):
-        other = [data.draw(st.sampled_from([size, size, 1, 2])) for size in sizes[1:]]
-        values.append(data.draw(tensors(other) | st.just(2.5)))
-    elif name.endswith("_Scalar"):
-        values.append(2.5)
-    arguments = [value if torch.is_tensor(value) else plans.Number("f") for value in values]
-    check(name, arguments, lambda: traits.op(*values))
-
-
-@settings(max_examples=400)
-@given(st.data(), shapes, st.integers(-5, 5))
-def test_cat(data, sizes, dim):
-    other = [data.draw(st.sampled_from([size] * 4 + [2])) for size in sizes]
-    parts = [data.draw(tensors(sizes)), data.draw(tensors(other))]
-    check("aten::cat", [parts, plans.Constant(dim)], lambda: torch.cat(parts, dim))
-
-
-@given(st.lists(st.integers(-9, 9) | st.just(2.5), min_size=1, max_size=3))
+@given(st.lists(st.integers(-9, 9), min_size=1, max_size=3).filter(lambda b: b[2:] != [0]))
 def test_arange(bounds):
     arguments = [*map(plans.Constant, bounds), None, None, plans.Device(), None]
-    check("aten::arange.start", arguments, lambda: torch.arange(*bounds))
+    predicted = RULES["aten::arange.start"](None, arguments, None)
+    assert predicted == ((layout_of(torch.arange(*bounds)),) if range(*bounds) else None)
 
 
-def test_the_rules_answer_what_decoding_asks():
-    cache, new = torch.ones(1, 4, 7, 8), torch.ones(1, 1, 4, 8).transpose(1, 2)
-    assert RULES["aten::cat"]([argument_of([cache, new]), plans.Constant(-2)]).sizes == (1, 4, 8, 8)
-    assert RULES["aten::mul.Tensor"]([layout_of(cache), plans.Number("f")]) == layout_of(cache)
-    assert RULES["aten::arange"]([plans.Constant(5), None, None, plans.Device(), None]).sizes == (
-        5,
-    )
+@settings(max_examples=60)
+@given(
+    st.sampled_from([name for name in RULES if "attention" in name]),
+    st.lists(st.integers(1, 70), min_size=3, max_size=3),
+    st.sampled_from([1, 5]),
+    st.booleans(),
+)
+def test_attention_at_any_length_of_the_keys(name, lengths, queries, is_transposed):
+    traits = traits_of(name)
+    for length in lengths:
+        sizes = [(2, 3, queries, 16), (2, 3, length, 16), (2, 3, length, 16)]
+        order = [0, 2, 1, 3] if is_transposed else [0, 1, 2, 3]
+        arguments = [layout_of(torch.empty_permuted(s, order, dtype=torch.half)) for s in sizes]
+        for parameter in traits.schema.arguments[3:]:
+            value = True if parameter.name == "compute_log_sumexp" else parameter.default_value
+            arguments.append(None if value is None else plans.Constant(value))
+        expected = prediction._run_meta(traits, arguments, [0] * 3)
+        assert prediction.predict(traits, arguments, [0] * 3, b"") == expected
+
+
+def test_decoding_needs_no_meta_kernel_after_its_first_tokens(no_meta_kernel):
+    def decode(keys, tokens):
+        for _ in range(tokens):
+            position = torch.arange(keys.size(2), device="rgpu")
+            scores = (keys[:, :, -1:] @ keys.transpose(2, 3) * 0.5 + (position >= 0)).softmax(-1)
+            mixed = torch.nn.functional.scaled_dot_product_attention(scores @ keys, keys, keys)
+            keys = torch.cat([keys, mixed], 2)
+        return keys
+
+    keys = decode(torch.ones(1, 2, 301, 8, device="rgpu"), 2)
+    no_meta_kernel.clear()
+    with rig.counting() as added:
+        assert decode(keys, 5).shape == (1, 2, 308, 8)
+    assert not no_meta_kernel and added["waits"] == 0 and added["plan_misses"] >= 30

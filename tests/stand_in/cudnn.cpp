@@ -116,10 +116,14 @@ cudnnStatus_t cudnnSetRNNDescriptor_v8(cudnnRNNDescriptor_t rnn, cudnnRNNAlgo_t,
                                        cudnnDataType_t dtype, cudnnDataType_t, cudnnMathType_t,
                                        int32_t input, int32_t hidden, int32_t projection,
                                        int32_t layers, cudnnDropoutDescriptor_t, uint32_t) {
-  *rnn = {.gates = cell == CUDNN_LSTM ? 4 : cell == CUDNN_GRU ? 3 : 1,
+  *rnn = {.gates = cell == CUDNN_LSTM  ? 4
+                   : cell == CUDNN_GRU ? 3
+                                       : 1,
           .directions = ways == CUDNN_BIDIRECTIONAL ? 2 : 1,
           .layers = layers,
-          .item_bytes = dtype == CUDNN_DATA_DOUBLE ? 8 : dtype == CUDNN_DATA_FLOAT ? 4 : 2,
+          .item_bytes = dtype == CUDNN_DATA_DOUBLE  ? 8
+                        : dtype == CUDNN_DATA_FLOAT ? 4
+                                                    : 2,
           .input = input,
           .hidden = hidden,
           .projection = projection ? projection : hidden};
@@ -133,9 +137,9 @@ cudnnStatus_t cudnnSetRNNDataDescriptor(cudnnRNNDataDescriptor_t data, cudnnData
 }
 
 // As in cuDNN, what is kept for backward grows with the input, in a way that PyTorch cannot know.
-cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t, cudnnRNNDescriptor_t rnn,
-                                        cudnnForwardMode_t, cudnnRNNDataDescriptor_t data,
-                                        size_t* workspace_bytes, size_t* reserve_bytes) {
+cudnnStatus_t cudnnGetRNNTempSpaceSizes(cudnnHandle_t, cudnnRNNDescriptor_t rnn, cudnnForwardMode_t,
+                                        cudnnRNNDataDescriptor_t data, size_t* workspace_bytes,
+                                        size_t* reserve_bytes) {
   if (workspace_bytes) *workspace_bytes = 0;
   if (reserve_bytes) *reserve_bytes = data->steps * data->batch * rnn->hidden * rnn->item_bytes;
   return kDone;

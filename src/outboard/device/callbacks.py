@@ -1,6 +1,7 @@
 """Everything in Python that the native core calls, by these names."""
 
-from outboard.device.attention import choose_attention
+from outboard.device.attention import ask_attention, attention_examples
+from outboard.device.captures import raise_not_capturable
 from outboard.device.failures import owner_of, raise_failure, raise_session_lost
 from outboard.device.gpus import translate_call
 from outboard.device.memory import mem_get_info as free_and_total
@@ -11,7 +12,8 @@ from outboard.device.session import configure, digest_if_cached, value_of
 from outboard.device.session import current as connect
 
 __all__ = [
-    "choose_attention",
+    "ask_attention",
+    "attention_examples",
     "configure",
     "connect",
     "digest_if_cached",
@@ -20,6 +22,7 @@ __all__ = [
     "memory_figures",
     "owner_of",
     "raise_failure",
+    "raise_not_capturable",
     "raise_session_lost",
     "resolve",
     "translate_call",

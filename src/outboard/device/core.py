@@ -52,8 +52,20 @@ class Snapshot(Protocol):
         """Wait for the server's reply, which holds the state, if it has yet to come."""
 
 
+class Capture(Protocol):
+    """A CUDA graph. Making one starts its capture, on the current stream."""
+
+    def end(self, pool: int, is_abandoned: bool) -> bytes:
+        """Send it, and wait for the reply. Failures from before stay unread."""
+
+    def site_of(self, step: int) -> Site: ...
+
+    def replay(self) -> None: ...
+
+
 class Core(Protocol):
     Snapshot: Callable[[torch.Generator], Snapshot]
+    Capture: Callable[[], Capture]
 
     def install(self, callbacks: ModuleType) -> None:
         """Register the allocator, the guard, the hooks and the kernels that run locally."""
@@ -62,7 +74,13 @@ class Core(Protocol):
         """Send this operation to the server."""
 
     def open_session(
-        self, socket: int, alarm: int, budget_bytes: int, devices: int, is_blocking: bool
+        self,
+        socket: int,
+        alarm: int,
+        budget_bytes: int,
+        devices: int,
+        is_cuda: bool,
+        is_blocking: bool,
     ) -> Link:
         """Take over two descriptors: a connection whose handshake is done, and a pipe's end.
 
@@ -92,8 +110,15 @@ class Core(Protocol):
 
     def default_generator(self, index: int) -> torch.Generator: ...
 
-    def default_seedings(self) -> int:
-        """Count the times that a default generator has been seeded."""
+    def generator_restarts(self, index: int) -> int:
+        """Count the times that a device's default generator has been seeded or restored."""
+
+    def synchronize(self) -> None: ...
+
+    def is_capturing(self) -> bool:
+        """Whether this thread's stream is part of an open capture."""
+
+    def forget_plans(self) -> None: ...
 
     def live_bytes(self, index: int) -> tuple[int, int]:
         """Return the bytes in the storages on a device: now, and at the peak."""

@@ -8,19 +8,20 @@ import torch
 from outboard.device import session
 from outboard.device.autocast import lowered
 from outboard.device.core import core
-from outboard.device.layouts import layout_of
+from outboard.device.layouts import DTYPE_NUMBERS, DTYPES, layout_of
 from outboard.wire import messages
 
 aten = torch.ops.aten
 Tensor = torch.Tensor
 
 RNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}  # cudnnRNNMode_t
-_RNN_DTYPES = (torch.float16, torch.float32, torch.float64)
 # cuDNN refuses larger batches, in evaluation and in training.
 _BATCH_LIMITS = (65535, 880801)
 
 _batch_norm_choices: dict[Hashable, bool] = {}
-_dropout_states: dict[torch.device, tuple[int, Tensor]] = {}  # With the seeding that it followed.
+_rnn_dtypes: dict[messages.ChooseRnn, torch.dtype | None] = {}
+_dropout_states: dict[torch.device, tuple[int, Tensor]] = {}  # With the generator's restarts.
+session.on_connect.append(lambda _: _rnn_dtypes.clear())
 session.on_connect.append(lambda _: _batch_norm_choices.clear())
 session.on_connect.append(lambda _: _dropout_states.clear())
 
@@ -73,7 +74,8 @@ def _cudnn_takes(x: Tensor, vectors: Sequence[Tensor | None], training: bool, ep
 def rnn(cell: str, overload: str, *arguments: Any) -> Any:
     """Run `aten::<cell>.input`, or `.data` for packed sequences."""
     x = arguments[0]
-    if not (_is_real(x) and x.dtype in _RNN_DTYPES and torch._C._get_cudnn_enabled()):
+    may_use_cudnn = _is_real(x) and x.is_floating_point() and torch._C._get_cudnn_enabled()
+    if not (may_use_cudnn and (dtype := _rnn_dtype(x))):
         return getattr(getattr(aten, cell), overload).decompose(*arguments)
     if overload == "data":
         _, sizes, hidden, weights, has_biases, layers, dropout, training, both_ways = arguments
@@ -83,7 +85,6 @@ def rnn(cell: str, overload: str, *arguments: Any) -> Any:
         batch_sizes, batch_first = [], arguments[-1]
     h, c = hidden if cell == "lstm" else (hidden, None)
     if torch.is_autocast_enabled("rgpu"):
-        dtype = torch.get_autocast_dtype("rgpu")
         x, h, *weights = (lowered(tensor, dtype) for tensor in (x, h, *weights))
         c = None if c is None else lowered(c, dtype)
     hidden_size = h.size(2) if c is None else c.size(2)
@@ -98,13 +99,23 @@ def rnn(cell: str, overload: str, *arguments: Any) -> Any:
     return (output, h, c) if cell == "lstm" else (output, h)
 
 
+def _rnn_dtype(x: Tensor) -> torch.dtype | None:
+    """Return the dtype that cuDNN would run in, or None if the server's GPU would not use it."""
+    is_cast = torch.is_autocast_enabled("rgpu")
+    autocast_dtype = DTYPE_NUMBERS[torch.get_autocast_dtype("rgpu")] if is_cast else None
+    question = messages.ChooseRnn(DTYPE_NUMBERS[x.dtype], autocast_dtype, x.device.index)
+    if question not in _rnn_dtypes:
+        _rnn_dtypes[question] = DTYPES.get(session.ask(question))
+    return _rnn_dtypes[question]
+
+
 def _dropout_state(dropout: float, device: torch.device) -> Tensor:
-    """cuDNN keeps its own random state. As on CUDA, it is drawn again after each seeding."""
-    seedings = core.default_seedings()
-    if device not in _dropout_states or _dropout_states[device][0] != seedings:
+    """cuDNN keeps its own random state. As on CUDA, a seeding or a restore draws it again."""
+    restarts = core.generator_restarts(device.index)
+    if device not in _dropout_states or _dropout_states[device][0] != restarts:
         seed = torch.empty((), dtype=torch.int64, device=device).random_().item()
         state = aten._cudnn_init_dropout_state.default(
             dropout, True, seed, dtype=torch.uint8, device=device
         )
-        _dropout_states[device] = seedings, state
+        _dropout_states[device] = restarts, state
     return _dropout_states[device][1]

@@ -20,6 +20,7 @@ from outboard.wire.graphs import GRAPH_OPERATION
 
 MAX_REMEMBERED_SITES = 4096
 _USUAL_TYPES: dict[str, type[Exception]] = {
+    "AcceleratorError": torch.AcceleratorError,
     "IndexError": IndexError,
     "LinAlgError": torch.linalg.LinAlgError,
     "NotImplementedError": NotImplementedError,
@@ -33,6 +34,10 @@ _sites: OrderedDict[int, Site] = OrderedDict()
 _report_of_loss = threading.Event()
 session.on_connect.append(lambda _: _sites.clear())
 session.on_connect.append(lambda _: _report_of_loss.clear())
+
+
+class _DeviceFailed(SessionLost, torch.AcceleratorError):
+    """On a local GPU, a device-side assert is an AcceleratorError."""
 
 
 class Owner(enum.IntEnum):
@@ -67,18 +72,32 @@ def unread_error() -> RemoteError | None:
         failure = messages.decode_reply(body)
         assert isinstance(failure, messages.Failure)
         failures.append(failure)
-        _sites[failure.command] = place
-        if len(_sites) > MAX_REMEMBERED_SITES:
-            _sites.popitem(last=False)
+        _note(failure, place)
     if not failures:
         return None
-    if any(failure.kind == "OutOfMemoryError" for failure in failures):
-        core.doubt_memory()
     first, *later = failures
     others = ""
     if later:
         others = f"\n{len(later)} more failed after it, the last being {_describe(later[-1])}."
     return _error(first, others)
+
+
+def _note(failure: messages.Failure, place: Site) -> None:
+    _sites[failure.command] = place
+    if len(_sites) > MAX_REMEMBERED_SITES:
+        _sites.popitem(last=False)
+    if failure.kind == "OutOfMemoryError":
+        core.doubt_memory()
+    if failure.is_mispredicted:
+        session.current().corrections.distrust(failure.operation)
+        core.forget_plans()
+
+
+def capture_error(failure: messages.Failure, place: Site | None) -> RemoteError:
+    if place:
+        _note(failure, place)
+    more = "\nSo the CUDA graph was not captured. Run such a call before or after the capture."
+    return unread_error() or _error(failure, more)
 
 
 def raise_failure(reply: bytes) -> None:
@@ -97,7 +116,8 @@ def raise_session_lost(reason: bytes) -> NoReturn:
             "Move it to the CPU before the fork, or make it in the child.",
         )
     _report_of_loss.set()
-    raise SessionLost(
+    opened = session.if_open()
+    raise (_DeviceFailed if opened and opened.mender.has_device_failed else SessionLost)(
         f"The rgpu session is lost: {reason.decode(errors='replace').rstrip('.')}.",
         "\nIts tensors are gone. Run the program again, or call rgpu.reset() for a new session, "
         "and restore your last checkpoint.",

@@ -10,7 +10,6 @@ from outboard import settings
 from outboard.device import session
 from outboard.device.core import core
 from outboard.errors import Refused, ServerUnreachable
-from outboard.wire import messages
 from outboard.wire.plans import MAX_DEVICES
 
 DeviceLike: TypeAlias = torch.device | str | int | None
@@ -121,4 +120,4 @@ def is_bf16_supported(including_emulation: bool = True) -> bool:
 def synchronize(device: DeviceLike = None) -> None:
     """Wait until the server has finished all earlier work, and raise what failed in it."""
     index_of(device)
-    session.request(messages.Synchronize())
+    core.synchronize()

@@ -10,7 +10,7 @@ import msgspec
 
 from outboard.device.core import Link, notify
 from outboard.errors import Refused, ServerUnreachable
-from outboard.remote.dial import DIAL_SECONDS, SessionCrashed, dial
+from outboard.remote.dial import DIAL_SECONDS, DeviceFailed, SessionCrashed, dial
 from outboard.wire import handshake
 from outboard.wire.address import Address
 
@@ -25,7 +25,7 @@ class Mender:
         self, address: Address, hello: handshake.Hello, session: str, patience_seconds: float
     ) -> None:
         self.address = address
-        self.has_crashed = False
+        self.has_crashed = self.has_device_failed = False
         self._hello, self._session, self._patience_seconds = hello, session, patience_seconds
         self._attempts = itertools.count(1)
 
@@ -64,6 +64,7 @@ class Mender:
                 connection, _ = dial(self.address, self._wishing(wish), seconds)
             except Refused as refusal:
                 self.has_crashed = isinstance(refusal, SessionCrashed)
+                self.has_device_failed = isinstance(refusal, DeviceFailed)
                 self._link.close(f"the server at {self.address} cannot resume it. {refusal}", 0)
                 return
             except ServerUnreachable:

@@ -47,10 +47,11 @@ _FILLS = {
 }
 # Batch norm updates these in training, whatever its schema says.
 _RUNNING_STATISTICS = ("running_mean", "running_var")
-_KEEP_NOTES = {
-    "_scaled_dot_product_cudnn_attention",
-    "_scaled_dot_product_efficient_attention",
-    "_scaled_dot_product_flash_attention",
+# From this new tensor on, the results are only notes for the kernel's own backward.
+_FIRST_NOTES = {
+    **{f"_scaled_dot_product_{kind}_attention": 1 for kind in ("cudnn", "efficient", "flash")},
+    **{f"_{kind}_attention_forward": 1 for kind in ("cudnn", "efficient", "flash")},
+    "cudnn_batch_norm": 3,
 }
 
 
@@ -66,7 +67,7 @@ class Traits:
     outs: tuple[int, ...]  # The written arguments that it may resize.
     statistics: tuple[int, ...]
     overwrites: bool
-    keeps_notes: bool
+    first_note: int | None
     depends_on_data: bool
     takes_python_numbers: bool
     returned_arguments: tuple[int | None, ...]  # For each result, the argument that it is.
@@ -129,7 +130,7 @@ def traits_of(name: str) -> Traits:
             i for i, a in arguments if a.name in _RUNNING_STATISTICS and _updates(base_name)
         ),
         overwrites=base_name in _FILLS or (namespace == "aten" and bool(outs) and outs == writes),
-        keeps_notes=base_name in _KEEP_NOTES,
+        first_note=_FIRST_NOTES.get(base_name),
         depends_on_data=qualified in _ALWAYS_WAIT
         or torch.Tag.dynamic_output_shape in tags
         or (bool(results) and not any("Tensor" in result for result in results)),

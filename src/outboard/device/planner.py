@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from outboard.device import session
+from outboard.device.captures import raise_not_capturable
 from outboard.device.compiling import segments
 from outboard.device.layouts import DTYPE_NUMBERS, DTYPES, META
 from outboard.device.operations import Traits, traits_of
@@ -23,7 +24,6 @@ from outboard.wire.graphs import GRAPH_OPERATION
 _KEY = messages.decoder(tuple[int, str, tuple[plans.Argument, ...], int])
 _OPERANDS = messages.decoder(list[Any])
 _MASKS = {DTYPE_NUMBERS[torch.bool], DTYPE_NUMBERS[torch.uint8]}
-_HALVES = {DTYPE_NUMBERS[torch.float16], DTYPE_NUMBERS[torch.bfloat16]}
 
 
 class Resolution(NamedTuple):
@@ -32,54 +32,75 @@ class Resolution(NamedTuple):
     resizes: tuple[plans.Resize, ...]
     is_defined: bool  # The server now knows this plan by its number.
     has_run: bool  # The server holds the outputs, for the core to adopt.
+    is_reusable: bool  # The next call with the same key has the same outputs.
 
 
-def resolve(key: bytes, packed_operands: bytes, number: int) -> Resolution:
+def resolve(
+    key: bytes, packed_operands: bytes, number: int, layouts: bytes, is_captured: bool
+) -> Resolution:
+    """`layouts` has the results of a structured operation, if the core could predict them."""
     _, name, arguments, device = _KEY.decode(key)
-    operands = _OPERANDS.decode(packed_operands)
     traits = traits_of(name)
     with torch._C.DisableTorchFunction():
         operation = _describe(traits, arguments, device)
         if name == GRAPH_OPERATION:
-            return _define(number, *segments.plan(operation), (), False)
+            return _define(number, *segments.plan(operation))
+        operands = _OPERANDS.decode(packed_operands)
         if _must_wait(traits, arguments):
-            return _run_once(operation, operands)
+            if is_captured:
+                raise_not_capturable(f"{name}, whose result the program has to wait for,")
+            return _ask(number, operation, operands, is_captured, is_reusable=False)
         try:
-            prediction = predict(traits, operation.arguments, operands)
+            prediction = predict(traits, operation.arguments, operands, layouts)
         except Exception as error:
-            if not name.startswith("aten::"):  # Nothing says that its shapes will repeat.
-                return _run_once(operation, operands)
-            doubted = not isinstance(error, Unpredictable)
-        else:
-            doubted = False
-            if not _is_mispredicted(traits, arguments):
-                return _define(number, operation, prediction.outputs, prediction.resizes, False)
-    called = _call(operation, operands, doubted)
-    return _define(number, operation, called.outputs, called.resizes, True)
-
-
-def _run_once(operation: plans.Operation, operands: list[Any]) -> Resolution:
-    called = _call(operation, operands, doubted=False)
-    return Resolution(called.outputs, called.resizes, is_defined=False, has_run=True)
+            is_aten = name.startswith("aten::")  # Nothing says that another's shapes will repeat.
+            doubted = is_aten and not isinstance(error, Unpredictable)
+            return _ask(number, operation, operands, is_captured, is_aten, doubted)
+        corrections = session.current().corrections
+        if not corrections.are_needed(traits, arguments):
+            return _define(number, operation, prediction.outputs, prediction.resizes)
+        if not prediction.resizes and (
+            outputs := corrections.apply(traits, arguments, prediction.outputs)
+        ):
+            return _define(number, operation, outputs)
+        answer = _ask(number, operation, operands, is_captured, is_reusable=True)
+        if not answer.resizes:
+            corrections.learn(traits, arguments, prediction.outputs, answer.outputs)
+        return answer
 
 
 def _define(
     number: int,
     operation: plans.Operation,
     outputs: tuple[plans.Output, ...],
-    resizes: tuple[plans.Resize, ...],
-    has_run: bool,
+    resizes: tuple[plans.Resize, ...] = (),
 ) -> Resolution:
     if not resizes:
         session.send(messages.Define(number, operation, outputs))
-    return Resolution(outputs, resizes, is_defined=not resizes, has_run=has_run)
+    return Resolution(outputs, resizes, not resizes, has_run=False, is_reusable=True)
 
 
-def _call(operation: plans.Operation, operands: list[Any], doubted: bool) -> messages.Called:
-    reply = session.request(messages.Call(threading.get_native_id(), operation, operands, doubted))
+def _ask(
+    number: int,
+    operation: plans.Operation,
+    operands: list[Any],
+    is_captured: bool,
+    is_reusable: bool,
+    doubted: bool = False,
+) -> Resolution:
+    """Have the server run the call. In a capture nothing runs, so there it is only tried."""
+    call = messages.Call(threading.get_native_id(), operation, operands, doubted, is_captured)
+    reply = session.request(call)
     if not isinstance(reply, messages.Called):
         raise ProtocolError(f"The server answered {operation.name} with {type(reply).__name__}.")
-    return reply
+    if is_captured and reply.resizes:
+        raise_not_capturable(f"{operation.name}, which resizes an argument,")
+    is_defined = (is_reusable or is_captured) and not reply.resizes
+    if is_defined:
+        session.send(messages.Define(number, operation, reply.outputs))
+    return Resolution(
+        reply.outputs, reply.resizes, is_defined, not is_captured, is_reusable and is_defined
+    )
 
 
 def _describe(
@@ -101,7 +122,7 @@ def _describe(
         ),
         writes,
         traits.overwrites and writes == traits.writes,
-        1 if traits.keeps_notes else None,
+        traits.first_note,
         device,
     )
 
@@ -135,10 +156,3 @@ def _must_wait(traits: Traits, arguments: Sequence[plans.Argument]) -> bool:
     if traits.name == "aten::_ctc_loss":
         return False  # Its lengths are lists, and so part of the key.
     return traits.depends_on_data
-
-
-def _is_mispredicted(traits: Traits, arguments: Sequence[plans.Argument]) -> bool:
-    device = session.current().device
-    if traits.base_name in device.unpredictable_in_half:
-        return any(layout.dtype in _HALVES for layout in plans.layouts_in(arguments))
-    return traits.base_name in device.unpredictable

@@ -1,10 +1,9 @@
-"""Work out an operation's outputs with its meta kernel, without the server."""
+"""Work out an operation's outputs without the server."""
 
 import contextlib
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,25 +11,37 @@ from outboard.device.interrupts import interrupts_held
 from outboard.device.layouts import DTYPES, META, layout_of, meta_tensor
 from outboard.device.operations import Traits
 from outboard.device.shape_rules import RULES
-from outboard.wire import plans
+from outboard.wire import messages, plans
+
+_LAYOUTS = messages.decoder(tuple[plans.Layout, ...])
 
 
 class Unpredictable(Exception):
     """There is no meta kernel, or its answer is of no use."""
 
 
-@dataclass(frozen=True)
-class Prediction:
+class Prediction(NamedTuple):
     outputs: tuple[plans.Output, ...]
     resizes: tuple[plans.Resize, ...] = ()
 
 
 def predict(
-    traits: Traits, arguments: Sequence[plans.Argument], operands: Sequence[Any]
+    traits: Traits, arguments: Sequence[plans.Argument], operands: Sequence[Any], layouts: bytes
 ) -> Prediction:
     """Raise Unpredictable, or whatever the meta kernel raises for arguments that it refuses."""
-    if (rule := RULES.get(traits.name)) and (layout := rule(arguments)):
-        return Prediction((layout,))
+    if layouts:
+        pairs = zip(traits.returned_arguments, _LAYOUTS.decode(layouts), strict=True)
+        return Prediction(tuple(new if at is None else plans.Same(at) for at, new in pairs))
+    if rule := RULES.get(traits.name):
+        outputs = rule(traits, arguments, lambda: _run_meta(traits, arguments, operands).outputs)
+        if outputs:
+            return Prediction(outputs)
+    return _run_meta(traits, arguments, operands)
+
+
+def _run_meta(
+    traits: Traits, arguments: Sequence[plans.Argument], operands: Sequence[Any]
+) -> Prediction:
     given = iter(operands)
     values = [
         _stand_in(part, next(given) if plans.has_operand(part) else None) for part in arguments

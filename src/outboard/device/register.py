@@ -9,6 +9,7 @@ from outboard.device import (
     api,
     autocast,
     callbacks,
+    captures,
     compiling,
     local_gpu,
     profiling,
@@ -41,7 +42,7 @@ def register_device() -> None:
     _register_kernels()
     torch._register_device_module("rgpu", api)
     torch.utils.generate_methods_for_privateuse1_backend()
-    for part in (saving, autocast, compiling, local_gpu, profiling, progress, shutdown):
+    for part in (saving, autocast, captures, compiling, local_gpu, profiling, progress, shutdown):
         part.install()
     # transformers would otherwise download native GPU kernels, and launch them on this machine.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 
 from outboard import settings
-from outboard.device.core import Link, core
+from outboard.device.core import Link, core, notify
+from outboard.device.corrections import Corrections
 from outboard.device.interrupts import interrupts_held
 from outboard.device.mender import Mender
-from outboard.errors import ProtocolError
+from outboard.errors import ProtocolError, printable
 from outboard.remote.dial import dial
 from outboard.wire import handshake, messages
 from outboard.wire.address import parse_address
@@ -31,6 +32,7 @@ class Session:
     torch_version: str
     handshake_seconds: float
     cached: frozenset[bytes]  # The starts of the digests in the server's upload cache.
+    corrections: Corrections
 
 
 # Each is called with a new session's device, before any operation can run on it.
@@ -84,11 +86,19 @@ def _open() -> Session:
     def hand_over() -> Session:
         global _session
         alarm, alarm_writer = os.pipe()
-        count = len(welcome.device.gpus)
+        count, is_cuda = len(welcome.device.gpus), welcome.device.type == "cuda"
         link = core.open_session(
-            connection.detach(), alarm_writer, welcome.budget_bytes, count, is_blocking
+            connection.detach(), alarm_writer, welcome.budget_bytes, count, is_cuda, is_blocking
         )
-        _session = Session(welcome.device, link, mender, welcome.torch_version, seconds, cached)
+        _session = Session(
+            welcome.device,
+            link,
+            mender,
+            welcome.torch_version,
+            seconds,
+            cached,
+            Corrections(welcome.device),
+        )
         if welcome.cached is not None:
             core.use_cache()
         mender.watch(link, alarm)
@@ -104,7 +114,18 @@ def _open() -> Session:
         for prepare in on_connect:
             prepare(welcome.device)
         with interrupts_held():
-            return hand_over()
+            opened = hand_over()
+    _configure_allocator()
+    return opened
+
+
+def _configure_allocator() -> None:
+    """CUDA's out-of-memory error advises these variables, and the allocator is the server's."""
+    for setting in settings.ALLOCATOR:
+        if text := setting.read():
+            if problem := ask(messages.ConfigureAllocator(text)):
+                notify(printable(f"Warning: the server does not follow {setting.name}. {problem}"))
+            return
 
 
 def send(command: messages.Command) -> None:

@@ -1,67 +1,25 @@
-"""Outputs of the plainest calls, worked out without their meta kernels.
+"""Shortcuts past the meta kernels that decoding meets at each token, with shapes that never repeat.
 
-Those are written in Python and take about 0.5 ms, and decoding pays that several times for each
-token because its shapes never repeat. A rule gives None for any call that it is unsure of.
+Those kernels are written in Python, and take up to 0.5 ms. The core predicts structured operations
+by itself, so few are left. A rule gives None for any call that it is unsure of.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
-from outboard.wire.plans import DTYPE_NAMES, Argument, Constant, Device, Layout, Number, Tensors
+from outboard.device.operations import Traits
+from outboard.wire.plans import DTYPE_NAMES, Argument, Constant, Device, Layout, Output
 
-Rule = Callable[[Sequence[Argument]], Layout | None]
+MAX_REMEMBERED_QUERIES = 256
 
-_FLOATS = {DTYPE_NAMES.index(name) for name in ("float16", "bfloat16", "float32", "float64")}
+Outputs = tuple[Output, ...]
+# The last argument runs the meta kernel.
+Rule = Callable[[Traits, Sequence[Argument], Callable[[], Outputs]], Outputs | None]
+
 _INT64 = DTYPE_NAMES.index("int64")
+_attention_outputs: dict[Hashable, tuple[Outputs, int | None]] = {}
 
 
-def _contiguous(dtype: int, sizes: Sequence[int]) -> Layout:
-    strides = [1] * len(sizes)
-    for dim in range(len(sizes) - 1, 0, -1):
-        strides[dim - 1] = strides[dim] * max(sizes[dim], 1)
-    return Layout(dtype, tuple(sizes), tuple(strides))
-
-
-def _pointwise(arguments: Sequence[Argument]) -> Layout | None:
-    """Contiguous tensors of one floating dtype, with real numbers."""
-    tensors = [argument for argument in arguments if isinstance(argument, Layout)]
-    if not tensors or tensors[0].dtype not in _FLOATS:
-        return None
-    for argument in arguments:
-        if isinstance(argument, Layout):
-            if argument != _contiguous(tensors[0].dtype, argument.sizes):
-                return None
-        elif argument not in (Number("f"), Number("i"), Constant(1)):
-            return None
-    sizes = [1] * max(len(tensor.sizes) for tensor in tensors)
-    for tensor in tensors:
-        for dim, size in enumerate(tensor.sizes, -len(tensor.sizes)):
-            if sizes[dim] == 1:
-                sizes[dim] = size
-            elif size not in (1, sizes[dim]):
-                return None
-    return _contiguous(tensors[0].dtype, sizes)
-
-
-def _cat(arguments: Sequence[Argument]) -> Layout | None:
-    match arguments:
-        case Tensors([Layout() as first, *_] as items), Constant(int(dim)):
-            rank = len(first.sizes)
-        case _:
-            return None
-    parts = [p for p in items if isinstance(p, Layout) and len(p.sizes) == rank and not p.bits]
-    if len(parts) != len(items) or not -rank <= dim < rank:
-        return None
-    dim %= rank
-    if len({(p.dtype, p.sizes[:dim], p.sizes[dim + 1 :]) for p in parts}) != 1:
-        return None
-    if rank in (4, 5) and not any(p.strides[1] > p.strides[-1] == 1 < p.sizes[-1] for p in parts):
-        return None  # All of them may be channels-last, and then so is the result.
-    sizes = list(first.sizes)
-    sizes[dim] = sum(part.sizes[dim] for part in parts)
-    return _contiguous(first.dtype, sizes)
-
-
-def _arange(arguments: Sequence[Argument]) -> Layout | None:
+def _arange(traits: Traits, arguments: Sequence[Argument], _: object) -> Outputs | None:
     *bounds, dtype, layout, device, pinned = arguments
     values = [b.value for b in bounds if isinstance(b, Constant) and type(b.value) is int]
     is_plain = dtype in (None, Constant(_INT64)) and layout in (None, Constant(0))
@@ -71,15 +29,44 @@ def _arange(arguments: Sequence[Argument]) -> Layout | None:
         return None
     if values[2:] == [0] or not (numbers := range(*values)):
         return None
-    return _contiguous(_INT64, [len(numbers)])
+    return (Layout(_INT64, (len(numbers),), (1,)),)
 
 
-_POINTWISE = (
-    *("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor", "pow.Tensor_Scalar"),
-    *("neg", "exp", "sqrt", "rsqrt", "tanh", "sigmoid", "relu", "silu", "sin", "cos"),
+def _attention(
+    traits: Traits, arguments: Sequence[Argument], run_meta: Callable[[], Outputs]
+) -> Outputs | None:
+    """How many keys there are shows in one number among the outputs, and in no layout."""
+    query, key, value, *rest = arguments
+    if not (type(key) is type(value) is Layout and len(key.sizes) == len(value.sizes) == 4):
+        return None
+    length = key.sizes[2]
+    kind = (
+        *(traits.name, query, key.dtype, value.dtype, key.sizes[:2], value.sizes[:2]),
+        *(key.sizes[3], value.sizes[3], length == value.sizes[2], min(length, 2)),
+        *(part.dtype if type(part) is Layout else part for part in rest),
+    )
+    if (known := _attention_outputs.get(kind)) is None:
+        debugs = traits.position_of("return_debug_mask")
+        if debugs is not None and arguments[debugs] != Constant(False):
+            return None
+        if len(_attention_outputs) >= MAX_REMEMBERED_QUERIES:
+            _attention_outputs.clear()
+        names = [result.name for result in traits.schema.returns]
+        known = _attention_outputs[kind] = (
+            run_meta(),
+            names.index("max_k") if "max_k" in names else None,
+        )
+    outputs, at = known
+    return outputs if at is None else (*outputs[:at], Constant(length), *outputs[at + 1 :])
+
+
+_ATTENTION = (
+    "cudnn_attention",
+    "efficient_attention",
+    "flash_attention",
+    "flash_attention_for_cpu",
 )
 RULES: dict[str, Rule] = {
-    **{f"aten::{name}": _pointwise for name in _POINTWISE},
     **{f"aten::arange{overload}": _arange for overload in ("", ".start", ".start_step")},
-    "aten::cat": _cat,
+    **{f"aten::_scaled_dot_product_{name}": _attention for name in _ATTENTION},
 }

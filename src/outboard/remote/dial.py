@@ -22,6 +22,10 @@ class SessionCrashed(Refused):
     """The session that was asked for died of its own work."""
 
 
+class DeviceFailed(SessionCrashed):
+    """It did so by a CUDA error."""
+
+
 class OtherRelease(Refused):
     """The server speaks another version of the protocol."""
 
@@ -39,7 +43,8 @@ def dial(
         answer = _greet(connection, address, hello, deadline)
         if isinstance(answer, handshake.Refusal):
             if hello.wish:
-                raise (SessionCrashed if answer.has_crashed else Refused)(answer.cause)
+                kind = SessionCrashed if answer.has_crashed else Refused
+                raise (DeviceFailed if answer.has_device_failed else kind)(answer.cause)
             cause = f"The server at {address} refused this program. {answer.cause}"
             raise Refused(cause, answer.next_step)
     except BaseException:

@@ -11,10 +11,15 @@ from outboard.wire.messages import MemoryUse
 Fill = Callable[[memoryview], None]
 
 
+class DeviceGraph(Protocol):
+    def replay(self) -> None: ...
+
+
 class Backend(Protocol):
     """A session's devices. An `index` is the client's: the N of rgpu:N."""
 
     default_generators: Sequence[torch.Generator]
+    is_capturing: bool
 
     def device(self, index: int) -> torch.device: ...
 
@@ -22,6 +27,18 @@ class Backend(Protocol):
         """Return the function, made to run with this device and its generator as the defaults."""
 
     def synchronize(self) -> None: ...
+
+    def capture(
+        self,
+        index: int,
+        run: Callable[[], None],
+        generators: Sequence[torch.Generator],
+        shares_with: DeviceGraph | None,
+    ) -> DeviceGraph | None:
+        """Make a graph of what `run` launches. A device with no graphs does not call it."""
+
+    def configure_allocator(self, settings: str) -> str | None:
+        """Return why they cannot be followed, if so."""
 
     def restore(self, generator: torch.Generator, state: bytes) -> int:
         """Set a generator's state, and return its initial seed."""

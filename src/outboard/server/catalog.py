@@ -3,12 +3,14 @@
 import functools
 import importlib
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from outboard.server import custom
+from outboard.server.views import DTYPES
 from outboard.wire.graphs import SCHEMAS
 from outboard.wire.plans import schema_digest
 
@@ -18,13 +20,31 @@ _NAME = re.compile(r"(\w{1,64})::(\w{1,128})(?:\.(\w{1,128}))?", re.ASCII)
 _TOUCH_THE_HOST = {"from_file", "_print"}
 # These would change a tensor behind the table of storages. The client does them itself.
 _LAYOUT_ONLY = torch.Tag.inplace_view
+_ATTENTION = "aten::_scaled_dot_product_"
+_LAYOUTS = (
+    "strided",
+    "sparse_coo",
+    "sparse_csr",
+    "_mkldnn",
+    "sparse_csc",
+    "sparse_bsr",
+    "sparse_bsc",
+)
+_FORMATS = ("contiguous_format", "preserve_format", "channels_last", "channels_last_3d")
+_NAMED_NUMBERS: dict[str, Mapping[int, Any]] = {
+    "ScalarType": DTYPES,
+    "Layout": {number: getattr(torch, name) for number, name in enumerate(_LAYOUTS)},
+    "MemoryFormat": {number: getattr(torch, name) for number, name in enumerate(_FORMATS)},
+}
 
 
 @dataclass(frozen=True)
 class Parameter:
     name: str
     is_keyword_only: bool
-    defaults: tuple[Any, ...]  # Its default, if it has one.
+    default: Any
+    default_type: type | None  # None if it has no default.
+    names: Mapping[int, Any] | None  # What its numbers stand for, if it is a dtype or the like.
 
 
 @dataclass(frozen=True)
@@ -35,6 +55,8 @@ class Kernel:
     parameters: tuple[Parameter, ...]
     is_custom: bool
     uses_defaults: bool  # It may use the current device, or draw from that device's generator.
+    has_out: bool  # It may resize that argument.
+    may_alias: bool  # Some kernels return an argument where their schema promises a new tensor.
 
 
 def find_kernel(name: str, digest: int) -> Kernel:
@@ -78,7 +100,41 @@ def _look_up(name: str) -> Kernel:
 
 def _kernel(op: Any, schema: torch.FunctionSchema, is_custom: bool, uses_defaults: bool) -> Kernel:
     parameters = tuple(
-        Parameter(a.name, a.kwarg_only, (a.default_value,) if a.has_default_value() else ())
+        Parameter(
+            a.name,
+            a.kwarg_only,
+            a.default_value,
+            type(a.default_value) if a.has_default_value() else None,
+            _NAMED_NUMBERS.get(str(a.real_type).removeprefix("Optional[").removesuffix("]")),
+        )
         for a in schema.arguments
     )
-    return Kernel(op, schema, schema_digest(str(schema)), parameters, is_custom, uses_defaults)
+    has_out = any(argument.is_out for argument in schema.arguments)
+    is_known_fresh = op and (_is_structured(op.name()) or op.name().startswith(_ATTENTION))
+    digest = schema_digest(str(schema))
+    return Kernel(
+        op, schema, digest, parameters, is_custom, uses_defaults, has_out, not is_known_fresh
+    )
+
+
+def _is_structured(name: str) -> bool:
+    """PyTorch generates the code that makes such an operation's outputs."""
+    keys = ("CompositeExplicitAutogradNonFunctional", "CPU", "Meta")
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    return name.startswith("aten::") and all(has_kernel(name, key) for key in keys)
+
+
+@functools.cache
+def structured_out(name: str, device_type: str) -> Any:
+    """Return a structured operation's out= overload, which runs the very same kernel."""
+    has_kernel, key = torch._C._dispatch_has_kernel_for_dispatch_key, device_type.upper()
+    op = _look_up(name).op
+    if not (op and _is_structured(name) and has_kernel(name, key)):
+        return None
+    inputs = [(a.name, str(a.type)) for a in op._schema.arguments]
+    for overload in op.overloadpacket.overloads():
+        other = getattr(op.overloadpacket, overload)
+        *rest, last = other._schema.arguments or [None]
+        if last and last.is_out and [(a.name, str(a.type)) for a in rest] == inputs:
+            return other if has_kernel(other.name(), key) else None
+    return None

@@ -7,6 +7,8 @@ send heartbeats, so that a long kernel holds up neither.
 import collections
 import contextlib
 import io
+import os
+import select
 import socket
 import struct
 import threading
@@ -18,6 +20,7 @@ from outboard.wire import frames
 from outboard.wire.frames import Kind
 
 IDLE_SECONDS = 1
+SPIN_SECONDS = 0.001
 _JOIN_BELOW_BYTES = 16 << 10
 
 Body = bytes | memoryview
@@ -30,7 +33,9 @@ class Disconnected(Exception):
 class _Line(io.RawIOBase):
     """One connection."""
 
-    def __init__(self, connection: socket.socket, on_idle: Callable[[], None]) -> None:
+    def __init__(
+        self, connection: socket.socket, on_idle: Callable[[], None], spin_seconds: float
+    ) -> None:
         connection.setblocking(True)
         with contextlib.suppress(OSError):  # It may have been reset already.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -38,6 +43,9 @@ class _Line(io.RawIOBase):
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         self.connection, self._on_idle = connection, on_idle
         self.received_bytes = 0
+        watched = select.poll()
+        watched.register(connection, select.POLLIN)
+        self._poll, self._spin_seconds = watched.poll, spin_seconds
         self.is_starved = False
         self.broken_at: float | None = None
 
@@ -47,6 +55,8 @@ class _Line(io.RawIOBase):
     def readinto(self, target: Any) -> int:
         while True:
             try:
+                if self._spin_seconds and not self.is_starved:
+                    self._look_for_a_moment()
                 count = self.connection.recv_into(target)
             except BlockingIOError:
                 self.is_starved = True
@@ -60,6 +70,12 @@ class _Line(io.RawIOBase):
                 self.mark_broken()
             return count
 
+    def _look_for_a_moment(self) -> None:
+        """Waking takes as long as several launches, and may put this on the sender's core."""
+        until = time.perf_counter() + self._spin_seconds
+        while not self._poll(0) and time.perf_counter() < until:
+            os.sched_yield()
+
     def mark_broken(self) -> None:
         self.broken_at = self.broken_at or time.monotonic()
 
@@ -68,7 +84,10 @@ class _Line(io.RawIOBase):
 
 
 class Channel:
-    def __init__(self, connection: socket.socket, welcome: bytes, welcome_back: bytes) -> None:
+    def __init__(
+        self, connection: socket.socket, welcome: bytes, welcome_back: bytes, spins: bool
+    ) -> None:
+        self._spin_seconds = SPIN_SECONDS if spins else 0
         self.on_idle: Callable[[], None] = lambda: None
         self._welcome = welcome_back
         self._line = self._new_line(connection)
@@ -84,7 +103,7 @@ class Channel:
         self._start_reading()
 
     def _new_line(self, connection: socket.socket) -> _Line:
-        return _Line(connection, lambda: self.on_idle())
+        return _Line(connection, lambda: self.on_idle(), self._spin_seconds)
 
     def _start_reading(self) -> None:
         self._reader = io.BufferedReader(self._line, 32 << 10)

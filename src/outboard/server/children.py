@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import os
+import re
 import secrets
 import selectors
 import signal
@@ -11,7 +12,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NoReturn
 
 from outboard.server import control
@@ -21,7 +22,9 @@ from outboard.wire.handshake import End, Refusal, Resume
 
 MAX_REMEMBERED_ENDINGS = 1024
 MAX_LINE_BYTES = 2000
+MAX_REMEMBERED_LINES = 256
 STOP_SECONDS = 2.0
+_TIME_STAMP = re.compile(r"^\[?[A-Z]\d{4} [\d:.]+ ")  # As PyTorch's logs start.
 
 # Takes a line, and whether it is a session's own output rather than an event.
 Log = Callable[[str, bool], None]
@@ -57,8 +60,8 @@ class _Child:
     output: _Lines
     attempt: int = 0
     ending: str = ""
-    # A device-side assert's text is only printed, once for each thread that met it.
-    assertion: str = ""
+    assertion: str = ""  # A device-side assert's text is only printed.
+    printed: set[str] = field(default_factory=set)
 
 
 class Children:
@@ -152,17 +155,25 @@ class Children:
                 continue
             for line in lines.read():
                 if lines is child.output:
-                    is_assertion = "Assertion" in line
-                    if not (is_assertion and child.assertion):
-                        self._log(f"session {child.number} printed: {line}", True)
-                    if is_assertion:
-                        child.assertion = child.assertion or line
+                    self._pass_on(child, line)
                 elif line.startswith(control.ENDED):
                     child.ending = line.removeprefix(control.ENDED)
                 else:
                     self._note(child, line)
             if not lines.is_open:
                 self._selector.unregister(lines.source)
+
+    def _pass_on(self, child: _Child, line: str) -> None:
+        """A kernel prints its warning at each call, and its assertion from each thread."""
+        is_assertion = "Assertion" in line
+        if is_assertion:
+            child.assertion = child.assertion or line
+        gist = "Assertion" if is_assertion else _TIME_STAMP.sub("", line)
+        if gist not in child.printed and control.EXPECTED_WARNING not in line:
+            if len(child.printed) >= MAX_REMEMBERED_LINES:
+                child.printed.clear()
+            child.printed.add(gist)
+            self._log(f"session {child.number} printed: {line}", True)
 
     def _bury(self, child: _Child, status: int) -> None:
         del self._children[child.name]
@@ -181,7 +192,9 @@ class Children:
                 child.ending = "its process was killed, perhaps because the host ran out of memory"
         ending = f"{child.ending.rstrip('.')}. {child.assertion}".strip()
         self._note(child, f"ended: {ending}")
-        self._endings[child.name] = Refusal(f"The session has ended: {ending}", "", has_crashed)
+        self._endings[child.name] = Refusal(
+            f"The session has ended: {ending}", "", has_crashed, code == control.DEVICE_FAILED
+        )
         if len(self._endings) > MAX_REMEMBERED_ENDINGS:
             self._endings.popitem(last=False)
 

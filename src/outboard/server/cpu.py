@@ -22,6 +22,8 @@ _CUDA_STATE = struct.Struct("<QQ")  # A seed and an offset.
 
 
 class CpuBackend:
+    is_capturing = False
+
     def __init__(self, count: int, memory_fraction: float | None) -> None:
         self._devices = [torch.device("cpu")] * count
         self.default_generators: Sequence[torch.Generator] = [
@@ -67,6 +69,12 @@ class CpuBackend:
         return with_own_generator
 
     def synchronize(self) -> None:
+        pass
+
+    def capture(self, index: int, run: Any, generators: Any, shares_with: Any) -> None:
+        return None
+
+    def configure_allocator(self, settings: str) -> None:
         pass
 
     def restore(self, generator: torch.Generator, state: bytes) -> int:

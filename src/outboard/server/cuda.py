@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from outboard.diagnose.serving import who_holds_memory
-from outboard.server.backends import Fill, memory_at, set_state, try_allocating
+from outboard.server.backends import DeviceGraph, Fill, memory_at, set_state, try_allocating
+from outboard.server.cuda_graphs import GraphMaker
 from outboard.wire.frames import CHUNK_BYTES
 from outboard.wire.messages import MemoryUse
 
@@ -22,6 +23,8 @@ class CudaBackend:
     def __init__(self, devices: Sequence[torch.device], memory_fraction: float | None) -> None:
         self._devices, self._fraction = devices, memory_fraction
         self._in_use: list[torch.device] = []
+        self._graph_makers: dict[torch.device, GraphMaker] = {}
+        self.is_capturing = False
         self._holders, self._holders_read_at = "", float("-inf")
         torch.cuda.set_device(devices[0])
         torch.cuda.init()
@@ -31,6 +34,11 @@ class CudaBackend:
         ]
         pinned = torch.empty(_STAGING_BUFFERS, CHUNK_BYTES, dtype=torch.uint8, pin_memory=True)
         self._incoming = collections.deque((buffer, torch.cuda.Event()) for buffer in pinned)
+        scalar = torch.empty(8, dtype=torch.uint8, pin_memory=True)
+        self._for_scalars = {
+            size: (scalar[:size], scalar[:size].numpy().data) for size in (1, 2, 4, 8)
+        }
+        self._windows: dict[torch.device, tuple[torch.Tensor, torch.UntypedStorage]] = {}
 
     def device(self, index: int) -> torch.device:
         device = self._devices[index]
@@ -54,6 +62,29 @@ class CudaBackend:
     def synchronize(self) -> None:
         for device in self._in_use:
             torch.cuda.synchronize(device)
+
+    def capture(
+        self,
+        index: int,
+        run: Callable[[], None],
+        generators: Sequence[torch.Generator],
+        shares_with: DeviceGraph | None,
+    ) -> DeviceGraph:
+        device = self.device(index)
+        if device not in self._graph_makers:
+            self._graph_makers[device] = GraphMaker(device)
+        self.is_capturing = True
+        try:
+            return self._graph_makers[device].capture(run, generators, shares_with)
+        finally:
+            self.is_capturing = False
+
+    def configure_allocator(self, settings: str) -> str | None:
+        try:
+            torch._C._accelerator_setAllocatorSettings(settings)
+        except (RuntimeError, ValueError, IndexError) as error:
+            return str(error).strip().partition("\n")[0]
+        return None
 
     def restore(self, generator: torch.Generator, state: bytes) -> int:
         return set_state(generator, state)
@@ -81,7 +112,11 @@ class CudaBackend:
         return MemoryUse(stats, max(unused, 0), torch.cuda.mem_get_info(device)[1])
 
     def budget_bytes(self) -> int:
-        return min(map(self._budget_of, self._in_use))
+        return min(map(self._budget_for_tensors, self._in_use))
+
+    def _budget_for_tensors(self, device: torch.device) -> int:
+        maker = self._graph_makers.get(device)
+        return max(self._budget_of(device) - (maker.idle_bytes() if maker else 0), 0)
 
     def _budget_of(self, device: torch.device) -> int:
         free_bytes, total_bytes = torch.cuda.mem_get_info(device)
@@ -92,7 +127,7 @@ class CudaBackend:
         device = self.device(index)
         try_allocating(sizes_bytes, device)  # The allocator keeps the blocks for the call.
         in_use = torch.cuda.memory_allocated(device) + sum(sizes_bytes)
-        return max(self._budget_of(device) - in_use, 0)
+        return max(self._budget_for_tensors(device) - in_use, 0)
 
     def holders(self) -> str:
         if time.monotonic() - self._holders_read_at > _HOLDERS_SECONDS:
@@ -111,15 +146,26 @@ class CudaBackend:
         buffer, copied = self._incoming[0]
         copied.synchronize()
         fill(memory_at(buffer.data_ptr(), size))
-        _bytes(storage, offset, size).copy_(buffer[:size], non_blocking=True)
+        window, nothing = self._window_on(storage.device)
+        window.set_(storage, offset, (size,), (1,)).copy_(buffer[:size], non_blocking=True)
+        window.set_(nothing, 0, (0,), (1,))
         self._incoming[0] = buffer, torch.cuda.current_stream(storage.device).record_event()
         self._incoming.rotate()
 
     def load(self, storage: torch.UntypedStorage, offset: int, size: int) -> memoryview:
-        staged = torch.empty(size, dtype=torch.uint8, pin_memory=True)  # From PyTorch's own pool.
-        return staged.copy_(_bytes(storage, offset, size)).numpy().data
+        if size in self._for_scalars:
+            staged, data = self._for_scalars[size]
+        else:
+            staged = torch.empty(size, dtype=torch.uint8, pin_memory=True)  # From PyTorch's pool.
+            data = staged.numpy().data
+        window, nothing = self._window_on(storage.device)
+        staged.copy_(window.set_(storage, offset, (size,), (1,)))
+        window.set_(nothing, 0, (0,), (1,))
+        return memoryview(bytes(data)) if size in self._for_scalars else data
 
-
-def _bytes(storage: torch.UntypedStorage, offset: int, size: int) -> torch.Tensor:
-    empty = torch.empty(0, dtype=torch.uint8, device=storage.device)
-    return empty.set_(storage, offset, (size,), (1,))
+    def _window_on(self, device: torch.device) -> tuple[torch.Tensor, torch.UntypedStorage]:
+        """A tensor to point at some bytes for a moment, and its own storage to point back at."""
+        if device not in self._windows:
+            window = torch.empty(0, dtype=torch.uint8, device=device)
+            self._windows[device] = window, window.untyped_storage()
+        return self._windows[device]

@@ -51,6 +51,10 @@ def offer(modules: Sequence[str], operations: Sequence[str]) -> None:
     _offered.update(dict.fromkeys(operations, modules))
 
 
+def is_any_offered() -> bool:
+    return bool(_offered)
+
+
 def load(name: str) -> None:
     """Make an operation exist, or say what would."""
     namespace = name.partition("::")[0]

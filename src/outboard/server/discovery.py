@@ -1,12 +1,13 @@
 """Run an operation whose outputs the client could not predict, and describe them."""
 
+import dataclasses
 from typing import Any
 
 import torch
 
 from outboard.server.calls import Context, prepare, tensor_operands
 from outboard.server.catalog import find_kernel
-from outboard.server.storages import Notes, Views, split_operand
+from outboard.server.storages import Notes, Storages, Views
 from outboard.server.views import (
     View,
     conform,
@@ -21,16 +22,21 @@ from outboard.wire import messages, plans
 def discover(call: messages.Call, context: Context) -> tuple[messages.Called, list[Views]]:
     """Return the reply, and the contents of a slot for each new tensor."""
     storages, device = context.storages, context.backend.device(call.operation.device)
-    written: list[torch.Tensor] = []
+    operands = list(tensor_operands(call.operation, call.operands))
+    each_operand, written = iter(operands), []
 
-    def find_written(operand: Any, view: View) -> torch.Tensor:
-        written.append(storages.alias(*split_operand(operand), view))
+    def find(operand: Any, view: View) -> Any:
+        slot, offset, _, is_written = next(each_operand)
+        if not is_written:
+            return storages.tensor(operand, view)
+        written.append(storages.alias(slot, offset, view))
         return written[-1]
 
-    returned = prepare(call.operation, context, find_written)([0, *call.operands])
+    entry = [0, *call.operands]
+    returned = prepare(call.operation, context, entry, find)(entry)
 
     taken, resizes, each_written = set(), [], iter(written)
-    for nth, operand in enumerate(tensor_operands(call.operation, call.operands)):
+    for nth, operand in enumerate(operands):
         if isinstance(storages.slots[operand.slot], Notes):
             continue
         identity = storages.storage(operand.slot)._cdata
@@ -74,6 +80,23 @@ def discover(call: messages.Call, context: Context) -> tuple[messages.Called, li
         for declared, result in zip(schema.returns, results, strict=True)
     )
     return messages.Called(outputs, tuple(resizes)), held
+
+
+def try_on_zeros(call: messages.Call, context: Context) -> messages.Called:
+    """Describe the outputs, and leave the session's tensors and random numbers as they are."""
+    device, zeros = context.backend.device(call.operation.device), Storages()
+    sizes_bytes: dict[int, int] = {}
+    for slot, offset, view, _ in tensor_operands(call.operation, call.operands):
+        end = offset * view.dtype.itemsize + view.span_bytes
+        sizes_bytes[slot] = max(end, sizes_bytes.get(slot, 0))
+    for slot, size in sizes_bytes.items():
+        zeros.slots[slot] = {None: torch.zeros(size, dtype=torch.uint8, device=device)}
+    states = [(generator, generator.get_state()) for generator in context.generators.values()]
+    try:
+        return discover(call, dataclasses.replace(context, storages=zeros))[0]
+    finally:
+        for generator, state in states:
+            generator.set_state(state)
 
 
 def _position_of(schema: Any, result: Any) -> int:

@@ -5,7 +5,7 @@ later computed from that. The client hears of each first failure once, and the s
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import torch
 
@@ -13,12 +13,15 @@ from outboard.errors import ProtocolError
 from outboard.server import choices
 from outboard.server.backends import Backend
 from outboard.server.calls import Context, tensor_operands
-from outboard.server.discovery import discover
+from outboard.server.captures import Capture, StepFailed
+from outboard.server.discovery import discover, try_on_zeros
 from outboard.server.graphs import Graphs
 from outboard.server.plan import Plan
+from outboard.server.spares import Reusable
 from outboard.server.sparse import run_sparse
 from outboard.server.state import EventCommand, Events, GeneratorCommand, Generators
 from outboard.server.storages import Poisoned, Storages, Views
+from outboard.server.views import Mispredicted
 from outboard.wire import messages, plans
 from outboard.wire.frames import CHUNK_BYTES, Kind
 from outboard.wire.graphs import GRAPH_OPERATION, SPARSE_OPERATION
@@ -27,10 +30,10 @@ from outboard.wire.messages import Failure
 MAX_ERROR_CHARS = 4000
 MAX_HELD_RESULTS = 1024
 _USUAL_TYPES = (
-    *(torch.OutOfMemoryError, torch.linalg.LinAlgError),
+    *(torch.OutOfMemoryError, torch.linalg.LinAlgError, torch.AcceleratorError),
     *(NotImplementedError, IndexError, TypeError, ValueError),
 )
-_UPLOADING = "Copying to the device"
+_UPLOADING, _CAPTURING = "Copying to the device", "Capturing a CUDA graph"
 # What the user did, for a command that is not an operation.
 _ACTIVITIES = {
     messages.Allocate: "Allocating a tensor",
@@ -41,11 +44,12 @@ _ACTIVITIES = {
     messages.TimeEvents: "Timing events",
     messages.ChooseAttention: "aten::scaled_dot_product_attention",
     messages.ChooseBatchNorm: "aten::batch_norm",
+    messages.ChooseRnn: "A recurrent layer",
 }
 # Going on after one of these has failed would give wrong values, with no tensor to poison for them.
 _VITAL = (
     *(messages.Define, messages.Adopt, messages.Configure),
-    *(messages.Seed, messages.CopyGenerator),
+    *(messages.Seed, messages.CopyGenerator, messages.Replay),
 )
 
 
@@ -66,20 +70,31 @@ class Executor:
         self.last_command = 0
         self._backend = backend
         self._replies = replies
-        self._storages, self._graphs = Storages(), Graphs()
+        self._storages, self._graphs = Storages(), Graphs(backend)
         self._generators, self._events = Generators(backend), Events(backend)
-        own_kernels: Any = {GRAPH_OPERATION: self._graphs.run, SPARSE_OPERATION: run_sparse}
+        own_kernels: Any = {
+            GRAPH_OPERATION: self._graphs.kernel_for,
+            SPARSE_OPERATION: lambda _: run_sparse,
+        }
         self._context = Context(backend, self._storages, self._generators, own_kernels)
         self._plans: dict[int, Plan] = {}
         self._held: dict[int, list[Views]] = {}  # By the client's thread.
+        self._captures: dict[int, Capture] = {}
+        self._handler_of = self._handlers()
 
     def run(self, entries: list[Any]) -> None:
         """Run the entries of one frame. This loop is the server's hot path."""
         free, find_plan = self._storages.slots.pop, self._plans.get
-        number = self.last_command
+        spares, number = self._storages.spares, self.last_command
         for entry in entries:
             if entry.__class__ is int:
-                free(entry, None)
+                if (views := free(entry, None)).__class__ is Reusable:
+                    shelf = views.shelf
+                    shelf.append(views)
+                    spares.room_bytes -= shelf.block_bytes
+                    if spares.room_bytes < 0:
+                        spares.clear()
+                views = None  # Its memory goes now, and not at the next free.
                 continue
             number += 1
             try:
@@ -95,6 +110,9 @@ class Executor:
                 self._recover(plan, entry, number, error)
         self.last_command = number
 
+    def drop_spares(self) -> None:
+        self._storages.spares.clear()
+
     def store(self, slot: int, offset: int, size: int, fill: Callable[[memoryview], None]) -> None:
         """Take the body of an UPLOAD frame."""
         if self._storages.is_poisoned(slot):
@@ -104,7 +122,10 @@ class Executor:
             storage = self._storages.span(slot, offset, size)
         except ValueError as error:
             raise ProtocolError(f"An upload does not fit: {error}.") from error
-        self._backend.store(storage, offset, size, fill)
+        try:
+            self._backend.store(storage, offset, size, fill)
+        except RuntimeError as error:  # The upload may be the first to meet a kernel's failure.
+            raise DeviceBroken(_first_line(error)) from error
 
     def _recover(self, plan: Plan, entry: list[Any], number: int, error: Exception) -> None:
         operands = entry[1 : plan.first_output]
@@ -127,10 +148,7 @@ class Executor:
         storages = self._storages
         sick = [t for t in tensor_operands(operation, operands) if storages.is_poisoned(t.slot)]
         curable = operation.overwrites and all(
-            t.is_written
-            and t.view.layout.is_dense
-            and t.view.span_bytes == storages.size_bytes(t.slot)
-            for t in sick
+            t.is_written and storages.fills(t.slot, t.view) for t in sick
         )
         if curable:
             device = self._backend.device(operation.device)
@@ -151,10 +169,15 @@ class Executor:
     def _fail(self, activity: str, number: int, error: Exception) -> Failure:
         if isinstance(error, Poisoned):
             return error.failure
+        failure = self._describe(activity, number, error)
+        self._replies.send(Kind.FAILURE, messages.encode(failure), number)
+        return failure
+
+    def _describe(self, activity: str, number: int, error: BaseException) -> Failure:
         try:
             self._backend.synchronize()
         except RuntimeError as fatal:
-            raise DeviceBroken(str(fatal).strip().partition("\n")[0]) from error
+            raise DeviceBroken(_first_line(fatal)) from error
         kind = next((t.__name__ for t in _USUAL_TYPES if isinstance(error, t)), "RuntimeError")
         text = str(error).strip()[:MAX_ERROR_CHARS]
         if isinstance(error, MemoryError) or "DefaultCPUAllocator: " in text:
@@ -162,15 +185,13 @@ class Executor:
             kind, text = "OutOfMemoryError", f"CUDA out of memory. (CPU test mode: {text})"
         if kind == "OutOfMemoryError":
             text = f"{text}\n{self._backend.holders()}".strip()
-        failure = Failure(number, activity[:200], kind.lstrip("_"), text)
-        self._replies.send(Kind.FAILURE, messages.encode(failure), number)
-        return failure
+        return Failure(number, activity[:200], kind.lstrip("_"), text, type(error) is Mispredicted)
 
     def _obey(self, command: messages.Command, number: int) -> None:
         reply: messages.Reply | None
         try:
-            reply = self._perform(command, number)
-        except ProtocolError:
+            reply = self._handler_of[type(command)](command, number)
+        except (ProtocolError, DeviceBroken):
             raise
         except Exception as error:
             reply = self._command_failed(command, number, error)
@@ -186,11 +207,18 @@ class Executor:
                 # Kernels check their arguments and allocate before they write. The caller gets
                 # this error at the call, and may go on with its tensors as on a local GPU.
                 is_untouched = command.doubted or failure.kind == "OutOfMemoryError"
-                if isinstance(error, Poisoned) or not is_untouched:
+                if not command.is_trial and (isinstance(error, Poisoned) or not is_untouched):
                     self._poison_written(command.operation, command.operands, failure)
                 return failure
             case messages.Reserve():
                 return self._fail(command.operation, number, error)
+            case messages.Replay() if capture := self._captures.get(command.number):
+                activity, cause = "Replaying a CUDA graph", error
+                if isinstance(error, StepFailed):
+                    activity, cause = error.activity, error.error
+                failure = self._fail(activity, number, cause)
+                capture.poison_written(failure)
+                return failure
         if isinstance(command, _VITAL):
             raise ProtocolError(f"{type(command).__name__} failed: {error}") from error
         failure = self._fail(_ACTIVITIES.get(type(command), "Waiting for work"), number, error)
@@ -200,65 +228,94 @@ class Executor:
             self._storages.poison(command.slot, failure)
         return failure
 
-    def _perform(self, command: messages.Command, number: int) -> messages.Reply | None:
-        backend = self._backend
-        match command:
-            case messages.Allocate():
-                device = backend.device(command.device)
-                self._storages.allocate(command.slot, command.size_bytes, device)
-            case messages.Write():
-                self._write(command)
-            case messages.Read():
-                self._read(command, number)
-            case messages.Define():
-                self._forget(command.plan)
-                self._plans[command.plan] = Plan(command.operation, command.outputs, self._context)
-            case messages.Forget():
-                self._forget(command.plan)
-            case messages.Call():
-                return self._call(command)
-            case messages.Adopt():
-                held = self._held.pop(command.thread)
-                self._storages.slots.update(zip(command.slots, held, strict=True))
-            case messages.ResizeStorage():
-                self._storages.resize(command.slot, command.size_bytes)
-            case messages.Poison():
-                # The user has seen the interrupt, and hears of this only by reading the tensor.
-                text = "it was interrupted halfway. Copy the data again."
-                self._storages.poison(
-                    command.slot, Failure(number, _UPLOADING, "RuntimeError", text)
-                )
-            case messages.Configure():
-                choices.configure(command)
-            case messages.Synchronize():
-                backend.synchronize()
-            case messages.Memory():
-                return backend.memory(command.device, command.action)
-            case messages.Reserve():
-                left = backend.reserve(command.device, command.sizes_bytes, command.live_bytes)
-                return messages.Done(left)
-            case messages.ChooseAttention():
-                device = backend.device(command.device)
-                return messages.Done(choices.choose_attention(command, device))
-            case messages.ChooseBatchNorm():
-                return messages.Done(choices.choose_batch_norm(command, backend.device(0)))
-            case messages.DefineGraph():
-                self._graphs.define(command.number, command.graph)
-            case messages.DropGraph():
-                self._graphs.drop(command.number)
-            case messages.ReportCompiling():
-                return self._graphs.report()
-            case _ if isinstance(command, GeneratorCommand):
-                return self._generators.perform(command)
-            case _ if isinstance(command, EventCommand):
-                return self._events.perform(command)
-        return None
+    def _handlers(self) -> dict[type, Callable[[Any, int], messages.Reply | None]]:
+        """Each takes a command of its type, and that command's number."""
+        backend, storages, graphs, m = self._backend, self._storages, self._graphs, messages
+        return {
+            m.Allocate: lambda c, _: storages.allocate(
+                c.slot, c.size_bytes, backend.device(c.device)
+            ),
+            m.ResizeStorage: lambda c, _: storages.resize(c.slot, c.size_bytes),
+            m.Write: lambda c, _: self._write(c),
+            m.Read: self._read,
+            m.Poison: self._poison_upload,
+            m.Define: lambda c, _: self._define(c),
+            m.Forget: lambda c, _: self._forget(c.plan),
+            m.Call: lambda c, _: self._call(c),
+            m.Adopt: lambda c, _: storages.slots.update(
+                zip(c.slots, self._held.pop(c.thread), strict=True)
+            ),
+            m.Configure: lambda c, _: choices.follow(c),
+            m.ConfigureAllocator: lambda c, _: m.Done(backend.configure_allocator(c.settings)),
+            m.Synchronize: lambda c, _: backend.synchronize(),
+            m.Memory: lambda c, _: self._measure(c),
+            m.Reserve: lambda c, _: self._reserve(c),
+            m.ChooseAttention: lambda c, _: m.Done(
+                choices.choose_attention(c, backend.device(c.device))
+            ),
+            m.ChooseBatchNorm: lambda c, _: m.Done(choices.choose_batch_norm(c, backend.device(0))),
+            m.ChooseRnn: lambda c, _: m.Done(choices.choose_rnn(c, backend.device(c.device))),
+            m.DefineGraph: lambda c, _: graphs.define(c.number, c.graph),
+            m.DropGraph: lambda c, _: graphs.drop(c.number),
+            m.ReportCompiling: lambda c, _: graphs.report(),
+            m.DefineCapture: self._capture,
+            m.Replay: lambda c, _: self._captures[c.number].replay(),
+            m.DropCapture: lambda c, _: self._drop_capture(c.number),
+            **dict.fromkeys(get_args(GeneratorCommand), lambda c, _: self._generators.perform(c)),
+            **dict.fromkeys(get_args(EventCommand), lambda c, _: self._events.perform(c)),
+        }
+
+    def _poison_upload(self, command: messages.Poison, number: int) -> None:
+        """The user has seen the interrupt, and hears of this only by reading the tensor."""
+        text = "it was interrupted halfway. Copy the data again."
+        self._storages.poison(command.slot, Failure(number, _UPLOADING, "RuntimeError", text))
+
+    def _measure(self, command: messages.Memory) -> messages.MemoryUse:
+        self.drop_spares()
+        return self._backend.memory(command.device, command.action)
+
+    def _reserve(self, command: messages.Reserve) -> messages.Done:
+        self.drop_spares()
+        return messages.Done(
+            self._backend.reserve(command.device, command.sizes_bytes, command.live_bytes)
+        )
+
+    def _define(self, command: messages.Define) -> None:
+        self._forget(command.plan)
+        self._plans[command.plan] = Plan(command.operation, command.outputs, self._context)
+
+    def _drop_capture(self, number: int) -> None:
+        if capture := self._captures.pop(number, None):
+            capture.release()
 
     def _forget(self, number: int) -> None:
         if plan := self._plans.pop(number, None):
             plan.release()
 
+    def _capture(self, command: messages.DefineCapture, number: int) -> messages.NotCaptured | None:
+        step, failure = None, Failure(number, _CAPTURING, "RuntimeError", "the program gave up.")
+        try:
+            if command.entries is not None:
+                capture = Capture(command, self._plans, self._context)
+                pooled = (c.graph for c in self._captures.values() if c.pool == command.pool)
+                capture.record(next(pooled, None))
+                self._captures[command.number] = capture
+                return None
+        except ProtocolError:
+            raise
+        except Poisoned as error:
+            failure = error.failure
+        except StepFailed as error:
+            step, failure = error.step, self._describe(error.activity, number, error.error)
+        except Exception as error:
+            failure = self._describe(_CAPTURING, number, error)
+        for slot, size_bytes in command.results:
+            self._storages.poison(slot, failure, size_bytes)
+        return messages.NotCaptured(failure, step)
+
     def _call(self, command: messages.Call) -> messages.Called:
+        if command.is_trial:
+            return try_on_zeros(command, self._context)
         # Results that were never adopted belong to calls that Ctrl-C cut short.
         self._held.pop(command.thread, None)
         if len(self._held) >= MAX_HELD_RESULTS:
@@ -294,3 +351,7 @@ class Executor:
             size = min(CHUNK_BYTES, command.size_bytes - done)
             data = self._backend.load(storage, command.offset_bytes + done, size)
             self._replies.send(Kind.DOWNLOAD, data, number, done)
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

@@ -6,15 +6,19 @@ traced again here, on the real ones, and its results are given the strides that 
 
 import operator
 import time
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from outboard.server.backends import Backend
+from outboard.server.compiled_captures import CapturedResults, CompiledCapture
 from outboard.server.values import device_among, resolve_node
-from outboard.wire import graphs, messages
+from outboard.wire import graphs, messages, plans
 
 MAX_PROBLEM_CHARS = 500
+MAX_CAPTURED_SHAPES = 8  # For each graph. Each has memory of its own.
 aten = torch.ops.aten
 # Whether these can be views depends on strides. The graphs are functional, so a copy will do.
 _RESHAPES = (aten.view.default, aten._unsafe_view.default)
@@ -22,7 +26,10 @@ _NEED_DENSE_ROWS = (aten.view.dtype, aten.view_as_complex.default)
 
 
 class Graphs:
-    def __init__(self) -> None:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._captures: dict[int, dict[bytes, CompiledCapture]] = {}  # By number, then by shapes.
+        self._captured_results: CapturedResults = weakref.WeakSet()
         self._defined: dict[int, graphs.Graph] = {}
         self._runners: dict[int, Callable[..., Any]] = {}
         self._seconds, self._problem, self._has_compiled = 0.0, "", False
@@ -34,22 +41,43 @@ class Graphs:
     def drop(self, number: int) -> None:
         self._defined.pop(number, None)
         self._runners.pop(number, None)
+        self._captures.pop(number, None)
 
     def report(self) -> messages.Compiling:
         problem, self._problem = self._problem, ""
         return messages.Compiling(self._seconds, problem)
 
-    def run(
-        self, number: int, inputs: list[Any], written: list[Any], integers: Any, reals: Any
-    ) -> Any:
+    def kernel_for(self, operation: plans.Operation) -> Callable[..., Any]:
+        shapes = messages.encode(operation)
+
+        def run(number: int, inputs: Any, written: Any, integers: Any, reals: Any) -> Any:
+            def call(*tensors: Any) -> Any:
+                return self._run(number, tensors, [*integers, *reals])
+
+            if not self._defined[number].how.captures or self._backend.is_capturing:
+                return call(*inputs, *written)
+            capture = self._capture_for(number, shapes, operation.device)
+            return capture.run(call, [*inputs, *written], len(inputs))
+
+        return run
+
+    def _capture_for(self, number: int, shapes: bytes, index: int) -> CompiledCapture:
+        captures = self._captures.setdefault(number, {})  # The one used longest ago is first.
+        capture = captures.pop(shapes, None)
+        captures[shapes] = capture or CompiledCapture(self._backend, index, self._captured_results)
+        if len(captures) > MAX_CAPTURED_SHAPES:
+            del captures[next(iter(captures))]
+        return captures[shapes]
+
+    def _run(self, number: int, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
         started = time.perf_counter()
         if number not in self._runners:
             graph = self._defined[number]
-            function = _rebuild(graph, device_among([*inputs, *written]))
-            if graph.compiler != "eager":
-                function = self._compile(function, graph.compiler == "max-autotune")
+            function = _rebuild(graph, device_among(tensors))
+            if graph.how.compiler != "eager":
+                function = self._compile(function, graph.how.compiler == "max-autotune")
             self._runners[number] = function
-        results = self._runners[number](*inputs, *written, *integers, *reals)
+        results = self._runners[number](*tensors, *numbers)
         if self._has_compiled:
             self._has_compiled = False
             self._seconds += time.perf_counter() - started
@@ -63,7 +91,7 @@ class Graphs:
             from torch._inductor import compile, list_mode_options
 
             self._has_compiled = True
-            # Never with CUDA graphs, whose results are overwritten by the next call.
+            # Never with Inductor's CUDA graphs, whose results are overwritten by the next call.
             mode = "max-autotune-no-cudagraphs" if autotunes else "default"
             return compile(module, examples, dict(list_mode_options(mode)))
 
@@ -71,6 +99,9 @@ class Graphs:
 
         def run(*arguments: Any) -> Any:
             nonlocal function
+            if self._backend.is_capturing:  # Compiling would spoil the capture.
+                with torch.compiler.set_stance("eager_on_recompile"):
+                    return function(*arguments)
             try:
                 return function(*arguments)
             except TorchDynamoException as error:  # Nothing of the graph has run yet.

@@ -119,6 +119,7 @@ class Intake:
 
     def _idle(self) -> None:
         if not self._has_rested:
+            self._executor.drop_spares()
             self._backend.rest()
             self._has_rested = True
         self._acknowledge()  # Keeps the budget fresh. The next heartbeat takes it along.

@@ -1,27 +1,34 @@
 """A plan on the server: run the call, check its results against the prediction, and keep them."""
 
 from collections.abc import Callable
+from types import NoneType
 from typing import Any
 
 import torch
 
-from outboard.server.calls import Context, prepare, tensor_operands
+from outboard.server import choices, custom
+from outboard.server.calls import Context, Invoke, prepare, prepare_out, tensor_operands
 from outboard.server.catalog import find_kernel
+from outboard.server.spares import MAX_SPARE_BYTES, Reusable
 from outboard.server.storages import Notes
 from outboard.server.views import Mispredicted, View, conform, storage_identity, view_of
 from outboard.wire import plans
 
+CALLS_BEFORE_REUSE = 32  # Shapes that are used less often would only fill the shelves.
+
+Run = Callable[[list[Any]], None]
+
 
 class Plan:
-    """`run` starts as the careful path, and becomes a quick one once two calls have passed.
+    """`run` starts as the careful path, and becomes a quick one once a call has passed.
 
-    The quick paths still compare every result's shape and strides.
+    The quick paths still check that every result lies where the client expects it.
     """
 
     def __init__(
         self, operation: plans.Operation, outputs: tuple[plans.Output, ...], context: Context
     ) -> None:
-        self.operation = operation
+        self.operation, self.settings = operation, choices.followed()
         self.first_output = 1 + sum(map(plans.has_operand, operation.arguments))  # In an entry.
         self.views = [view_of(layout) for layout in plans.layouts_in(outputs)]
         self._outputs = outputs
@@ -29,55 +36,71 @@ class Plan:
         self._device = context.backend.device(operation.device)
         self._first_note = len(self.views) if operation.first_note is None else operation.first_note
         self._copied: set[int] = set()  # The results that a call has not left fit to keep.
-        self._has_run = False
-        self._invoke: Callable[[list[Any]], Any] | None = None
-        self.run: Callable[[list[Any]], None] = self._run_carefully
+        self._may_reuse = not custom.is_any_offered()  # Such a kernel may keep its argument.
+        self._invoke: Invoke | None = None
+        self.run: Run = self._run_carefully
+
+    def for_a_capture(self) -> "Plan":
+        """A graph's memory is its own, so this copy neither takes nor leaves a spare."""
+        twin = Plan(self.operation, self._outputs, self._context)
+        twin.settings, twin._may_reuse = self.settings, False
+        return twin
 
     def release(self) -> None:
         del self.run  # It refers back to this plan, which would then wait for the collector.
 
     def _run_carefully(self, entry: list[Any]) -> None:
-        # Prepared here, so that an unknown operation fails as a call. Kept only from the second
-        # call on, because a program whose shapes never repeat fills the cache with single uses.
-        invoke = self._invoke or prepare(self.operation, self._context)
-        if self._has_run:
-            self._invoke = invoke
-        self._has_run = True
-        self._keep(entry, invoke(entry))
-        if self._invoke and not self._may_surprise():
-            self.run = self._quick_path(invoke)
+        # Looked up here, so that an unknown operation fails as a call.
+        kernel = find_kernel(self.operation.name, self.operation.schema_digest)
+        invoke = self._invoke = self._invoke or prepare(self.operation, self._context, entry)
+        returned = invoke(entry)
+        must_look = kernel.may_alias or self.operation.writes
+        self._keep(entry, returned, self._check_operands(entry) if must_look else set())
+        # An out= may be resized at any call, and a custom kernel may return its input at any.
+        if not (kernel.has_out or kernel.is_custom):
+            self.run = self._run_again
 
-    def _may_surprise(self) -> bool:
-        """An `out=` may be resized at any call, and a custom kernel may return its input at any."""
-        name = self.operation.name
-        has_out = self.operation.overwrites and not name.partition(".")[0].endswith("_")
-        return has_out or find_kernel(name, self.operation.schema_digest).is_custom
+    def _run_again(self, entry: list[Any]) -> None:
+        """Many plans are used only once, so the quick path is not made before this."""
+        assert self._invoke
+        self.run = self._quick_path(self._invoke)
+        self.run(entry)
 
-    def _keep(self, entry: list[Any], returned: Any) -> None:
+    def _check_operands(self, entry: list[Any]) -> set[int]:
+        """Check that those which were written have not moved. Return the storages of all."""
+        storages, taken = self._context.storages, set()
+        for slot, offset, view, is_written in tensor_operands(self.operation, entry[1:]):
+            if storages.slots[slot].__class__ is Notes:
+                continue
+            taken.add(storages.storage(slot)._cdata)
+            if is_written:
+                _check_unmoved(
+                    storages.tensor([slot, offset] if offset else slot, view), view, offset
+                )
+        return taken
+
+    def _keep(self, entry: list[Any], returned: Any, taken: set[int]) -> None:
         """Put the results in their slots."""
         storages = self._context.storages
-        taken = set()
-        for operand in tensor_operands(self.operation, entry[1 : self.first_output]):
-            if isinstance(storages.slots[operand.slot], Notes):
-                continue
-            taken.add(storages.storage(operand.slot)._cdata)
-            if operand.is_written:
-                tensor = storages.tensor([operand.slot, operand.offset], operand.view)
-                _check_unmoved(tensor, operand.view, operand.offset)
         targets = zip(entry[self.first_output :], self.views, self._flatten(returned), strict=True)
         for nth, (slot, view, result) in enumerate(targets):
             if nth >= self._first_note:
+                if result is not None and storage_identity(result) in taken:
+                    result = result.clone()
+                    self._copied.add(nth)
                 storages.slots[slot] = Notes(view, result, self._device)
                 continue
             tensor = conform(result, view, self._device, taken)
-            taken.add(storage_identity(tensor))
+            taken.add(identity := storage_identity(tensor))
             storages.slots[slot] = {view: tensor}
-            if result is None or storage_identity(tensor) != storage_identity(result):
+            if tensor is not result and (result is None or identity != storage_identity(result)):
                 self._copied.add(nth)
 
     def _flatten(self, returned: Any) -> list[Any]:
         """Return the results that are new tensors, in the order of their slots."""
-        results = (returned,) if len(self._outputs) == 1 else returned or ()
+        if not self._outputs:
+            return []  # The binding of an in-place _foreach operation returns its list.
+        results = (returned,) if len(self._outputs) == 1 else returned
         flat = []
         for output, result in zip(self._outputs, results, strict=True):
             if output.__class__ is plans.Layout:
@@ -89,32 +112,81 @@ class Plan:
                 raise Mispredicted(f"it returned {result} where {output.value} was predicted.")
         return flat
 
-    def _quick_path(self, invoke: Callable[[list[Any]], Any]) -> Callable[[list[Any]], None]:
-        slots, views, first_output = self._context.storages.slots, self.views, self.first_output
-        flatten, copied, first_note = self._flatten, self._copied, self._first_note
-        device = self._device
-        if not views:
+    def _quick_path(self, invoke: Invoke) -> Run:
+        if not self.views:
             return invoke
+        if self._copied or any(
+            type(part) not in (plans.Layout, NoneType) for part in self._outputs
+        ):
+            return self._quick_for_several(invoke, self._flatten)
+        if len(self._outputs) == 1:
+            return self._quick_for_one(invoke)
+        places = [n for n, part in enumerate(self._outputs) if part]
+        return self._quick_for_several(invoke, lambda returned: [returned[n] for n in places])
 
-        if len(self._outputs) == 1 and isinstance(self._outputs[0], plans.Layout) and not copied:
-            view, sizes, strides = views[0], views[0].sizes, views[0].strides
+    def _quick_for_one(self, invoke: Invoke) -> Run:
+        slots, [view], at, device = (
+            self._context.storages.slots,
+            self.views,
+            self.first_output,
+            self._device,
+        )
+        sizes, strides = view.sizes, view.strides
+        calls_left = (
+            CALLS_BEFORE_REUSE if self._may_reuse and view.span_bytes <= MAX_SPARE_BYTES else 0
+        )
 
-            def run_single(entry: list[Any]) -> None:
-                result = invoke(entry)
-                if result.shape == sizes and result.stride() == strides:
-                    slots[entry[first_output]] = {view: result}
-                else:
-                    slots[entry[first_output]] = {view: conform(result, view, device)}
+        def run(entry: list[Any]) -> None:
+            nonlocal calls_left
+            if calls_left:
+                calls_left -= 1
+                if not calls_left and (
+                    invoke_into := prepare_out(self.operation, self._context, entry, view)
+                ):
+                    self.run = self._quick_with_spares(invoke, invoke_into)
+            result = invoke(entry)
+            if result.shape != sizes or result.stride() != strides:
+                result, calls_left = conform(result, view, device), 0
+            slots[entry[at]] = {view: result}
 
-            return run_single
+        return run
 
-        def run_several(entry: list[Any]) -> None:
-            for nth, result in enumerate(flatten(invoke(entry))):
-                view = views[nth]
-                if nth >= first_note:
-                    slots[entry[first_output + nth]] = Notes(view, result, device)
+    def _quick_with_spares(self, invoke: Invoke, invoke_into: Callable[..., torch.Tensor]) -> Run:
+        slots, spares = self._context.storages.slots, self._context.storages.spares
+        [view], at, device = self.views, self.first_output, self._device
+        sizes, shelf = view.sizes, spares.shelf_for(view, device)
+        block_bytes = shelf.block_bytes
+
+        def run(entry: list[Any]) -> None:
+            if shelf:
+                views = shelf.pop()
+                spares.room_bytes += block_bytes
+                # A kernel changes the strides of its out= only with its shape.
+                if invoke_into(entry, views.tensor).shape != sizes:
+                    conform(views.tensor, view, device)
+            else:
+                views = Reusable()
+                views[view] = views.tensor = conform(invoke(entry), view, device)
+                views.shelf = shelf
+            slots[entry[at]] = views
+
+        return run
+
+    def _quick_for_several(self, invoke: Invoke, flatten: Callable[[Any], list[Any]]) -> Run:
+        slots, device, first_output = self._context.storages.slots, self._device, self.first_output
+        targets = [
+            (first_output + nth, view, nth >= self._first_note, nth in self._copied)
+            for nth, view in enumerate(self.views)
+        ]
+
+        def run(entry: list[Any]) -> None:
+            results = flatten(invoke(entry))
+            for result, (at, view, is_note, is_copied) in zip(results, targets, strict=True):
+                if is_note:
+                    note = result.clone() if is_copied else result
+                    slots[entry[at]] = Notes(view, note, device)
                     continue
-                if nth in copied:
+                if is_copied:
                     taken = () if result is None else (storage_identity(result),)
                     result = conform(result, view, device, taken)
                 elif (
@@ -123,9 +195,9 @@ class Plan:
                     or result.storage_offset()
                 ):
                     result = conform(result, view, device)
-                slots[entry[first_output + nth]] = {view: result}
+                slots[entry[at]] = {view: result}
 
-        return run_several
+        return run
 
 
 def _check_unmoved(tensor: torch.Tensor, view: View, offset: int) -> None:

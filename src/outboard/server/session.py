@@ -55,7 +55,7 @@ def run_session(
     name: str, connection: socket.socket, listener: socket.socket, options: Options
 ) -> NoReturn:
     gc.set_threshold(100_000)  # A frame makes hundreds of lists, and none is in a cycle.
-    warnings.filterwarnings("ignore", "RNN module weights are not part")  # See device/cudnn.py.
+    warnings.filterwarnings("ignore", control.EXPECTED_WARNING)
     warnings.filterwarnings("ignore", "Sparse .* tensor support is in beta")  # The client says it.
     custom.offer(options.imports, options.facts.imported)
     total_bytes = min(gpu.total_bytes for gpu in options.facts.gpus)
@@ -64,7 +64,8 @@ def run_session(
     first = msgspec.structs.replace(
         welcome, cached=options.cache.hints() if options.cache else None
     )
-    channel = Channel(connection, handshake.encode(first), handshake.encode(welcome))
+    spins = options.facts.type == "cuda"  # A CPU's own kernels need the cores.
+    channel = Channel(connection, handshake.encode(first), handshake.encode(welcome), spins)
     channel.flush()
     _Watch(channel, listener, options.grace_seconds).start()
     try:
@@ -75,7 +76,7 @@ def run_session(
     except ProtocolError as error:
         reason = f"the server could not follow the client: {error}"
     except DeviceBroken as error:
-        reason = f"the device failed: {error}"
+        _end(listener, f"the device failed: {error}", control.DEVICE_FAILED)
     except Exception as error:
         traceback.print_exc()
         reason = f"the server failed: {type(error).__name__}: {error}"

@@ -5,10 +5,13 @@ was seen before costs one look-up. A slot in any other state holds a subclass of
 that look-up misses, so the hot path needs no test for it.
 """
 
+import collections
 from typing import Any
 
 import torch
 
+from outboard.server.attention_seeds import move_seeds_as_needed
+from outboard.server.spares import Spares
 from outboard.server.views import View, conform
 from outboard.wire.messages import Failure
 from outboard.wire.plans import Bits
@@ -28,8 +31,13 @@ class Poison(Views):
 class Notes(Views):
     """What a kernel left for its own backward, in a form other than the client predicted."""
 
+    __slots__ = ("device",)
+
     def __init__(self, view: View, tensor: torch.Tensor | None, device: torch.device) -> None:
         self[view], self.device = tensor, device
+
+
+_UNUSABLE = frozenset((Poison, Notes))
 
 
 class Slots(dict[int, Views]):
@@ -46,35 +54,50 @@ class Poisoned(Exception):
 
 def split_operand(operand: Any) -> tuple[int, int]:
     """Return a tensor operand's slot and offset."""
-    match operand:
-        case int(slot):
-            return slot, 0
-        case [int(slot), int(offset)] if offset >= 0:
-            return slot, offset
-    raise ValueError("a tensor's operand is not a slot and an offset")
+    slot, offset = operand if operand.__class__ is list else (operand, 0)
+    if slot.__class__ is not int or offset.__class__ is not int or offset < 0:
+        raise ValueError("a tensor's operand is not a slot and an offset")
+    return slot, offset
 
 
 class Storages:
     def __init__(self) -> None:
         self.slots = Slots()
+        self.spares, self.poisonings = Spares(), 0
+        self._pinned: dict[int, Views] = {}
+        self._pins: collections.Counter[int] = collections.Counter()
+
+    def pin(self, slot: int) -> None:
+        """A CUDA graph has this storage's address, so the slot keeps it even while poisoned."""
+        self._pinned.setdefault(slot, self.slots.get(slot, {}))
+        self._pins[slot] += 1
+
+    def unpin(self, slot: int) -> None:
+        self._pins[slot] -= 1
+        if not self._pins[slot]:
+            del self._pins[slot], self._pinned[slot]
 
     def allocate(self, slot: int, size_bytes: int, device: torch.device) -> None:
-        self.slots[slot] = {None: torch.empty(size_bytes, dtype=torch.uint8, device=device)}
+        self.slots[slot] = self._pinned.get(slot) or {
+            None: torch.empty(size_bytes, dtype=torch.uint8, device=device)
+        }
 
     def resize(self, slot: int, size_bytes: int) -> None:
         if isinstance(poison := self.slots.get(slot), Poison):
             self.slots[slot] = Poison(poison.failure, size_bytes)
-            return
-        storage = self.storage(slot)
-        if storage.nbytes() != size_bytes:
-            storage.resize_(size_bytes)
+        else:
+            if (storage := self.storage(slot)).nbytes() != size_bytes:
+                storage.resize_(size_bytes)
             # The old views may now reach outside it.
             self.slots[slot] = {None: _empty(torch.uint8, storage).set_(storage)}
+        if slot in self._pinned:  # The client replays none of its graphs after this.
+            self._pinned[slot] = {} if self.is_poisoned(slot) else self.slots[slot]
 
     def poison(self, slot: int, failure: Failure, size_bytes: int | None = None) -> None:
         if size_bytes is None:
             size_bytes = self.size_bytes(slot)
         self.slots[slot] = Poison(failure, size_bytes)
+        self.poisonings += 1
 
     def size_bytes(self, slot: int) -> int:
         views = self.slots.get(slot)
@@ -86,6 +109,14 @@ class Storages:
 
     def is_poisoned(self, slot: int) -> bool:
         return isinstance(self.slots.get(slot), Poison)
+
+    def check_value(self, slot: int) -> None:
+        if isinstance(views := self.slots[slot], Poison):
+            raise Poisoned(views.failure)
+
+    def fills(self, slot: int, view: View) -> bool:
+        """Whether a tensor of this layout covers every byte of the storage."""
+        return view.layout.is_dense and view.span_bytes == self.size_bytes(slot)
 
     def storage(self, slot: int) -> torch.UntypedStorage:
         storage: torch.UntypedStorage = next(iter(self._usable(slot).values())).untyped_storage()
@@ -104,14 +135,14 @@ class Storages:
     def tensor(self, operand: Any, view: View) -> Any:
         """Return the tensor for an operand, making it if this storage has not had it yet."""
         if operand.__class__ is int:
-            slot, offset = operand, 0
+            slot, offset, key = operand, 0, view
         else:
-            slot, offset = split_operand(operand)
-        key = (view, offset) if offset else view
+            slot, offset = operand
+            key = view, offset  # type: ignore[assignment]
         views = self.slots[slot]
         if key in views:
             return views[key]
-        if views.__class__ is not dict:
+        if views.__class__ in _UNUSABLE:
             views = self._usable(slot)
         newest = next(reversed(views.values()))
         if newest.dtype is not view.dtype or view.bits:
@@ -135,12 +166,17 @@ class Storages:
 
     def _usable(self, slot: int) -> Views:
         views = self.slots[slot]
-        if isinstance(views, Poison):
-            raise Poisoned(views.failure)
-        if isinstance(views, Notes):
-            ((view, tensor),) = views.items()
-            views = self.slots[slot] = {view: conform(tensor, view, views.device)}
-        return views
+        if views.__class__ not in _UNUSABLE:
+            return views
+        self.check_value(slot)
+        assert isinstance(views, Notes)
+        ((view, tensor),) = views.items()
+        if tensor is not None and tensor.device != views.device:
+            move_seeds_as_needed()
+        conformed = {view: conform(tensor, view, views.device)}
+        if slot not in self._pinned:  # Or a copy would hide what later replays write.
+            self.slots[slot] = conformed
+        return conformed
 
 
 def _empty(dtype: torch.dtype, storage: torch.UntypedStorage) -> torch.Tensor:

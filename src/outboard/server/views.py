@@ -1,5 +1,6 @@
 """Layouts in the form that the executor uses, and how a kernel's result is made to fit one."""
 
+import functools
 import weakref
 from collections.abc import Container
 
@@ -18,7 +19,7 @@ class Mispredicted(RuntimeError):
 class View:
     """One object for each distinct layout, so that it hashes and compares by identity."""
 
-    __slots__ = ("__weakref__", "bits", "dtype", "layout", "sizes", "span_bytes", "strides")
+    __slots__ = ("__weakref__", "bits", "dtype", "layout", "sizes", "span_bytes", "strides", "type")
 
     def __init__(self, layout: Layout) -> None:
         if len(layout.sizes) != len(layout.strides):
@@ -27,11 +28,14 @@ class View:
         self.dtype: torch.dtype = DTYPES[layout.dtype]
         self.sizes, self.strides, self.bits = layout.sizes, layout.strides, layout.bits
         self.span_bytes = layout.span * self.dtype.itemsize
+        # PyTorch's bindings may take a tensor of one element for a number.
+        self.type = layout.dtype, self.span_bytes == self.dtype.itemsize, not layout.sizes
 
 
 _views: weakref.WeakValueDictionary[Layout, View] = weakref.WeakValueDictionary()
 
 
+@functools.lru_cache(256)  # Several times quicker than the table alone.
 def view_of(layout: Layout) -> View:
     view = _views.get(layout)
     if view is None:
@@ -69,9 +73,9 @@ def conform(
     if result is None or result.dtype != view.dtype or result.shape != view.sizes:
         real = "nothing" if result is None else layout_of(result)
         raise Mispredicted(
-            f"it returned {real} where PyTorch's meta kernel predicts {view.layout}. For a custom "
-            "operation, correct its fake kernel. Otherwise this is a fault in outboard: please "
-            "report it, and run this operation on the CPU meanwhile."
+            f"it returned {real} where PyTorch's meta kernel predicts {view.layout}. This session "
+            "has learnt that, so run the call again. For a custom operation, correct its fake "
+            "kernel. Otherwise this is a fault in outboard: please report it."
         )
     if _owns_its_bytes(result, view, device, taken):
         strides = result.stride()

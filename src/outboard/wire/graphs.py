@@ -82,11 +82,16 @@ class Result(Record, frozen=True):
     order: tuple[Count, ...] | None
 
 
+class How(Record, frozen=True):
+    compiler: Literal["eager", "inductor", "max-autotune"]
+    captures: bool  # The program asked for CUDA graphs.
+
+
 class Graph(Record, frozen=True):
     inputs: Count
     nodes: tuple[Node | Pick, ...]
     results: tuple[Result, ...]
-    compiler: Literal["eager", "inductor", "max-autotune"]
+    how: How
 
 
 class SparseOutcome(Record, frozen=True):

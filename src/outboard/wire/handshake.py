@@ -14,7 +14,7 @@ from outboard.errors import ProtocolError
 from outboard.wire.plans import Count
 
 MAGIC = b"OBDEVICE"
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 PREAMBLE = struct.Struct("<8sHI")  # magic, protocol version, bytes of the body
 MAX_HELLO_BYTES = 8 << 10
 MAX_ANSWER_BYTES = 2 << 20
@@ -56,9 +56,9 @@ class DeviceFacts(msgspec.Struct, frozen=True):
     type: str  # "cuda" or "cpu"
     gpus: tuple[Gpu, ...]  # rgpu:0, rgpu:1 and so on.
     generator_state_bytes: int
-    # Operations whose meta kernels mispredict this device. Their layouts are asked for.
-    unpredictable: tuple[str, ...] = ()
-    unpredictable_in_half: tuple[str, ...] = ()  # The same, but only for 16-bit floats.
+    # Operations whose results are not as predicted on this device. Their layouts are asked for.
+    mispredicted: tuple[str, ...] = ()
+    mispredicted_in_half: tuple[str, ...] = ()  # The same, but only for 16-bit floats.
     # Composite operations that have a kernel of their own here, and so are sent whole.
     fused: tuple[str, ...] = ()
     cuda_version: str = "0.0"
@@ -80,6 +80,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     cause: str
     next_step: str
     has_crashed: bool = False  # The session that was asked for died of its own work.
+    has_device_failed: bool = False  # It did so by a CUDA error, such as a device-side assert.
 
 
 class OtherProtocol(ProtocolError):

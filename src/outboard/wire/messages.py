@@ -17,10 +17,11 @@ import msgspec
 
 from outboard.errors import ProtocolError
 from outboard.wire.graphs import Graph
-from outboard.wire.plans import Count, DeviceIndex, Layout, Operation, Output, Record, Resize
+from outboard.wire.plans import Count, DeviceIndex, Dtype, Layout, Operation, Output, Record, Resize
 
 FIRST_PLAN = 32  # Smaller numbers are the tags of commands.
 MAX_PLANS = 1 << 16
+SCRATCH_SLOTS = 1 << 22  # The slots from here on exist only inside a capture.
 # The server keeps a copy of what it sends until that is confirmed, so large tensors are read in
 # pieces, a few at a time.
 MAX_READ_BYTES = 4 << 20
@@ -94,6 +95,8 @@ class Call(Record, frozen=True, tag=6):
     operands: list[Any]
     # The client expects the operation to refuse its arguments, before it writes any of them.
     doubted: bool = False
+    # For a capture, in which nothing runs: use zeros for its tensors, and keep no output.
+    is_trial: bool = False
 
 
 class Adopt(Record, frozen=True, tag=7):
@@ -145,6 +148,7 @@ class ChooseAttention(Record, frozen=True, tag=15):
     """A request for the number of the SDPBackend that the device would use."""
 
     tensors: tuple[Layout | None, ...]  # query, key, value, mask
+    offsets: tuple[Count, ...]  # In elements. Only their alignment matters.
     requires_grad: tuple[bool, ...]
     dropout_p: float
     is_causal: bool
@@ -212,6 +216,39 @@ class ReportCompiling(Record, frozen=True, tag=25):
     """A request, answered with a Compiling."""
 
 
+class ChooseRnn(Record, frozen=True, tag=26):
+    """A request for the dtype in which cuDNN would run an RNN, or None if it would not."""
+
+    dtype: Dtype
+    autocast_dtype: Dtype | None
+    device: DeviceIndex = 0
+
+
+class ConfigureAllocator(Record, frozen=True, tag=27):
+    """A request, answered with why the settings cannot be followed, or with None."""
+
+    settings: Annotated[str, msgspec.Meta(max_length=1024)]  # As in PYTORCH_ALLOC_CONF.
+
+
+class DefineCapture(Record, frozen=True, tag=28):
+    """A request to make a CUDA graph. It is answered with Done or NotCaptured."""
+
+    number: Count
+    device: DeviceIndex
+    pool: Count  # Captures with the same one share their memory.
+    results: list[tuple[Count, Count]]  # The slot and the bytes of each storage that outlives it.
+    # Frees, calls of plans, Allocate, ResizeStorage and CopyGenerator. None if the program gave up.
+    entries: list[int | list[Any]] | None
+
+
+class Replay(Record, frozen=True, tag=29):
+    number: Count
+
+
+class DropCapture(Record, frozen=True, tag=30):
+    number: Count
+
+
 Command: TypeAlias = (
     Allocate
     | ResizeStorage
@@ -239,6 +276,11 @@ Command: TypeAlias = (
     | DefineGraph
     | DropGraph
     | ReportCompiling
+    | ChooseRnn
+    | ConfigureAllocator
+    | DefineCapture
+    | Replay
+    | DropCapture
 )
 REQUESTS = (
     Read,
@@ -252,6 +294,9 @@ REQUESTS = (
     Reserve,
     TimeEvents,
     ReportCompiling,
+    ChooseRnn,
+    ConfigureAllocator,
+    DefineCapture,
 )
 
 
@@ -266,6 +311,7 @@ class Failure(Record, frozen=True, tag=1):
     operation: str
     kind: str  # The name of the error's usual Python type.
     text: str
+    is_mispredicted: bool = False  # A result had another shape or dtype than its plan.
 
 
 class Called(Record, frozen=True, tag=2):
@@ -286,7 +332,12 @@ class Compiling(Record, frozen=True, tag=4):
     problem: str  # Why a graph runs without Inductor, if one has come to since the last report.
 
 
-Reply: TypeAlias = Done | Failure | Called | MemoryUse | Compiling
+class NotCaptured(Record, frozen=True, tag=5):
+    failure: Failure
+    step: int | None  # The entry that failed, if it was one.
+
+
+Reply: TypeAlias = Done | Failure | Called | MemoryUse | Compiling | NotCaptured
 
 
 def _pack_complex(value: object) -> msgspec.msgpack.Ext:

@@ -7,6 +7,7 @@ as operands, one for each argument that is not None, a Constant or the Device.
 
 import enum
 import math
+import operator
 import zlib
 from collections.abc import Iterator, Sequence
 from typing import Annotated, Any, TypeAlias
@@ -63,7 +64,7 @@ class Layout(Record, frozen=True, tag=1):
         """The number of elements from the first to the last, both included."""
         if 0 in self.sizes:
             return 0
-        return 1 + sum((n - 1) * step for n, step in zip(self.sizes, self.strides, strict=True))
+        return int(1 + sum(map(operator.mul, self.sizes, self.strides)) - sum(self.strides))
 
     @property
     def is_dense(self) -> bool:
@@ -148,8 +149,11 @@ def schema_digest(schema: str) -> int:
     return zlib.crc32(schema.encode())
 
 
+_WITHOUT_OPERAND = frozenset((type(None), Constant, Device))
+
+
 def has_operand(argument: Argument) -> bool:
-    return argument is not None and not isinstance(argument, Constant | Device)
+    return type(argument) not in _WITHOUT_OPERAND
 
 
 def layouts_in(parts: Sequence[Argument | Output]) -> Iterator[Layout]:

@@ -103,8 +103,8 @@ def test_memory_events_streams_and_ranges():
 
 
 def test_what_cannot_work_is_named():
-    with pytest.raises(NotImplementedError, match=r"torch\.cuda\.CUDAGraph does not work"):
-        torch.cuda.CUDAGraph()
+    with pytest.raises(NotImplementedError, match=r"torch\.cuda\.MemPool does not work"):
+        torch.cuda.MemPool()
 
 
 @pytest.mark.parametrize(

@@ -21,13 +21,13 @@ _OLD_NAMES = {
 # They tune or tidy what only the server has.
 _NOTHING_TO_DO = ("_lazy_init", "ipc_collect", "set_sync_debug_mode", "_sleep")
 _UNSUPPORTED = (
-    *("graph_pool_handle", "make_graphed_callables", "cudart", "current_blas_handle"),
+    *("cudart", "current_blas_handle"),
     *("memory_snapshot", "_snapshot", "_record_memory_history", "_dump_snapshot"),
     *("set_per_process_memory_fraction", "caching_allocator_alloc", "list_gpu_processes"),
     *("utilization", "memory_usage", "device_memory_used", "temperature", "power_draw"),
     "clock_rate",
 )
-_UNSUPPORTED_CLASSES = ("CUDAGraph", "graph", "MemPool", "ExternalStream")
+_UNSUPPORTED_CLASSES = ("MemPool", "ExternalStream")
 
 
 def _put(name: str, value: Any) -> None:
@@ -93,7 +93,6 @@ def install(gpus: int) -> None:
         "set_device": lambda device: api.set_device(_checked(device)),
         "device_count": lambda: gpus,
         "get_rng_state_all": lambda: [api.get_rng_state(index) for index in range(gpus)],
-        "is_current_stream_capturing": lambda: False,
         "is_tf32_supported": lambda: api.get_device_capability()[0] >= 8,
         "can_device_access_peer": lambda device, peer_device: False,
         "get_arch_list": lambda: ["sm_{}{}".format(*api.get_device_capability())],

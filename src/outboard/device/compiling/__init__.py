@@ -10,7 +10,9 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
+from outboard.device.compiling import convolutions
 from outboard.imports import when_imported
+from outboard.wire.graphs import How
 
 COMPILERS = ("inductor", "eager")
 
@@ -24,11 +26,16 @@ def compile_backend(compiler: str = "inductor") -> Callable[..., Any]:
 
 @functools.cache  # Dynamo compiles again for a backend that is not the one it had.
 def _backend(compiler: str) -> Callable[..., Any]:
-    def rgpu(module: torch.fx.GraphModule, examples: Any, mode: Any = None, **_: Any) -> Any:
+    def rgpu(module: Any, examples: Any, mode: Any = None, options: Any = None, **_: Any) -> Any:
+        from torch._inductor import list_mode_options
+
         from outboard.device.compiling.tracing import compile_graph
 
-        autotunes = compiler == "inductor" and "max-autotune" in (mode or "")
-        return compile_graph(module, examples, "max-autotune" if autotunes else compiler)
+        config = list_mode_options(mode or "default") | (options or {})
+        chosen: Any = (
+            "max-autotune" if compiler == "inductor" and config.get("max_autotune") else compiler
+        )
+        return compile_graph(module, examples, How(chosen, bool(config.get("triton.cudagraphs"))))
 
     return rgpu
 
@@ -39,6 +46,7 @@ def _uses_device(module: torch.fx.GraphModule) -> bool:
 
 
 def install() -> None:
+    convolutions.install()
     when_imported(
         "torch._dynamo", lambda: torch._dynamo.register_backend(_backend("inductor"), "rgpu")
     )
@@ -48,7 +56,6 @@ def install() -> None:
     def compile_where_it_runs(self: Any, module: Any, examples: Any, **options: Any) -> Any:
         if not _uses_device(module):
             return compile_here(self, module, examples, **options)
-        mode = "max-autotune" if self.config.get("max_autotune") else None
-        return _backend("inductor")(module, examples, mode)
+        return _backend("inductor")(module, examples, options=self.config)
 
     default_backend.__call__ = compile_where_it_runs

@@ -55,8 +55,9 @@ def is_view(node: Node) -> bool:
 
 
 def is_note(node: Node) -> bool:
-    op = op_of(source_of(node)) if is_pick(node) and node.args[1] != 0 else None
-    return bool(op and traits_of(op.name()).keeps_notes)
+    op = op_of(source_of(node)) if is_pick(node) else None
+    first = op and traits_of(op.name()).first_note
+    return bool(first and node.args[1] >= first)
 
 
 def device_for(node: Node) -> torch.device | None:

@@ -21,7 +21,7 @@ class Packed(NamedTuple):
     results: list[Node]
 
 
-def pack(members: dict[Node, None], symbols: Symbols, compiler: Any) -> Packed:
+def pack(members: dict[Node, None], symbols: Symbols, how: graphs.How) -> Packed:
     steps: dict[Node, None] = {}  # The members, with the views that they need, in order.
     outside: dict[Node, None] = {}
 
@@ -62,7 +62,7 @@ def pack(members: dict[Node, None], symbols: Symbols, compiler: Any) -> Packed:
             graphs.Result(values[node], None if nodes.is_note(node) else order)
             for node, order in zip(results, orders, strict=True)
         ),
-        compiler,
+        how,
     )
     whole, real = ([formula_of(nodes.example_of(n)) for n in part] for part in (integers, reals))
     return Packed(Segment(graph, symbols, whole, real, shapes), inputs, written, results)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from outboard.device import session, stats
+from outboard.device import captures, session, stats
 from outboard.device.compiling.symbols import Symbols
 from outboard.device.core import core
 from outboard.wire import graphs, messages, plans
@@ -64,7 +64,9 @@ class Segment:
 
     def run(self, values: tuple[int, ...], inputs: Any, written: Any) -> Any:
         results = self._operation(self.number, inputs, written, *self._numbers_for(values))
-        if self.may_compile:
+        if core.is_capturing():
+            captures.needed_by_open_capture.append(self)
+        elif self.may_compile:
             self.may_compile = False
             _hear_of_compiling()
         return results
@@ -86,7 +88,7 @@ def plan(operation: plans.Operation) -> tuple[plans.Operation, tuple[plans.Outpu
         session.send(messages.DefineGraph(segment.number, segment.graph))
         _defined.add(segment.number)
     segment.plans += 1
-    segment.may_compile = segment.graph.compiler != "eager" and segment.plans <= _COMPILED_PLANS
+    segment.may_compile = segment.graph.how.compiler != "eager" and segment.plans <= _COMPILED_PLANS
     first_note = sum(result.order is not None for result in segment.graph.results)
     outputs = plans.Tensors(segment.layouts_for(integers.value))
     return msgspec.structs.replace(operation, first_note=first_note), (outputs,)

@@ -13,15 +13,16 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from outboard.device.compiling import replays
 from outboard.device.compiling.splitting import split
 from outboard.errors import OutboardError
+from outboard.wire.graphs import How
 
 
-def compile_graph(module: torch.fx.GraphModule, examples: Any, compiler: Any) -> Any:
+def compile_graph(module: torch.fx.GraphModule, examples: Any, how: How) -> Any:
     def ship(traced: torch.fx.GraphModule, _: Any) -> Any:
         replays.use_ours(traced)
-        return make_boxed_func(split(traced, compiler))
+        return make_boxed_func(split(traced, how))
 
     options: dict[str, Any] = {}
-    if compiler != "eager":
+    if how.compiler != "eager":
         # As Inductor itself would: what to keep for backward depends on what it can fuse.
         from torch._inductor.decomposition import select_decomp_table
 

@@ -30,10 +30,7 @@ void move_within_rgpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 
 void register_translating_kernels() {
   using c10::DispatchKey;
-  struct Silence final : c10::WarningHandler {
-    void process(const c10::Warning&) override {}
-  } silence;  // A CUDA build has kernels here, and warns of each that is replaced.
-  const c10::WarningUtils::WarningHandlerGuard quietly(&silence);
+  const QuietOverriding quietly;  // A CUDA build has kernels here.
   auto& library =
       *new torch::Library(torch::Library::IMPL, "aten", std::nullopt, __FILE__, __LINE__);
   auto& dispatcher = c10::Dispatcher::singleton();

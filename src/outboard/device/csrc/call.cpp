@@ -48,11 +48,22 @@ c10::Scalar host_value(const at::Tensor& tensor) {
 
 }  // namespace
 
-Signature::Signature(const c10::FunctionSchema& schema, bool keyed_by_value)
-    : name(c10::toString(schema.operator_name())),
+void pack_layout(Packer& packer, const c10::TensorImpl& tensor) {
+  packer.record(Part::kLayout, 4);
+  packer.natural(static_cast<uint64_t>(tensor.dtype().toScalarType()));
+  packer.integers(tensor.sizes());
+  packer.integers(tensor.strides());
+  packer.natural(tensor.is_conj() | tensor.is_neg() << 1);
+}
+
+Signature::Signature(const c10::OperatorHandle& op, bool keyed_by_value)
+    : op(op),
+      name(c10::toString(op.operator_name())),
       is_copy(name == "aten::copy_"),
-      is_foreach(name.rfind("aten::_foreach_", 0) == 0) {
-  for (const c10::Argument& argument : schema.arguments()) {
+      is_foreach(name.rfind("aten::_foreach_", 0) == 0),
+      is_index_put(name == "aten::index_put" || name == "aten::index_put_" ||
+                   name == "aten::_index_put_impl_") {
+  for (const c10::Argument& argument : op.schema().arguments()) {
     const c10::TypePtr type = without_optional(argument.type());
     const bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
     parameters.push_back({role_of(type, keyed_by_value), is_written, argument.default_value()});
@@ -119,7 +130,6 @@ void Call::add_argument(const Signature::Parameter& parameter, const c10::IValue
 
 void Call::add_tensor(const at::Tensor& tensor, bool is_written) {
   c10::TensorImpl* impl = tensor.unsafeGetTensorImpl();
-  const auto dtype = static_cast<uint64_t>(tensor.scalar_type());
   if (impl->device_type() != kDeviceType) {
     // A scalar is no stray, but for an operation like zeros_like(scalar, device="rgpu").
     if (!tensor.is_cpu() || tensor.dim() != 0 || is_written || signature_.takes_device) {
@@ -127,7 +137,7 @@ void Call::add_tensor(const at::Tensor& tensor, bool is_written) {
       return;
     }
     key.record(Part::kHostScalar, 2);
-    key.natural(dtype);
+    key.natural(static_cast<uint64_t>(tensor.scalar_type()));
     key.boolean(impl->is_wrapped_number());
     return operands.scalar(host_value(tensor));
   }
@@ -138,11 +148,8 @@ void Call::add_tensor(const at::Tensor& tensor, bool is_written) {
     session_ = &remote.session;
   }
   use_device(remote.device);
-  key.record(Part::kLayout, 4);
-  key.natural(dtype);
-  key.integers(impl->sizes());
-  key.integers(impl->strides());
-  key.natural(impl->is_conj() | impl->is_neg() << 1);
+  has_scratch_tensor |= remote.slot >= kScratchSlots;
+  pack_layout(key, *impl);
   if (offset_bytes != 0) operands.array(2);
   operands.natural(remote.slot);
   if (offset_bytes != 0) operands.natural(offset_bytes / impl->itemsize());

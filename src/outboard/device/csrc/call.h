@@ -1,7 +1,7 @@
 // Splits a call into its plan's key, which repeats from step to step, and its operands.
 #pragma once
 
-#include <ATen/core/function_schema.h>
+#include <ATen/core/dispatch/Dispatcher.h>
 
 #include "packer.h"
 #include "storage.h"
@@ -11,7 +11,7 @@ namespace outboard {
 // What every call of one operation needs to know of its schema.
 struct Signature {
   // `keyed_by_value` is for operations, like arange, whose shapes follow from their Scalars.
-  Signature(const c10::FunctionSchema& schema, bool keyed_by_value);
+  Signature(const c10::OperatorHandle& op, bool keyed_by_value);
 
   enum class Role { kOther, kNumber, kNumbers, kTensors, kIndices };
   struct Parameter {
@@ -20,6 +20,7 @@ struct Signature {
     std::optional<c10::IValue> default_value;
   };
 
+  const c10::OperatorHandle op;
   std::string name;
   std::vector<Parameter> parameters;
   bool writes = false;
@@ -27,7 +28,10 @@ struct Signature {
   bool takes_indices = false;
   const bool is_copy;     // Its source may be on another device.
   const bool is_foreach;  // Its lists may span devices.
+  const bool is_index_put;
 };
+
+void pack_layout(Packer& packer, const c10::TensorImpl& tensor);
 
 class Call {
  public:
@@ -42,6 +46,7 @@ class Call {
   size_t operand_count = 0;
   c10::SmallVector<c10::TensorImpl*, 8> tensors;  // Those on the device, in order.
   c10::DeviceIndex device = -1;
+  bool has_scratch_tensor = false;   // One that an open capture has made.
   std::optional<c10::Device> stray;  // A second device among the arguments, which voids the key.
 
  private:

@@ -3,6 +3,11 @@
 
 #include <ATen/core/stack.h>
 #include <c10/core/Device.h>
+#include <c10/core/Stream.h>
+
+#include <array>
+
+#include "protocol.h"
 
 namespace outboard {
 
@@ -11,6 +16,12 @@ constexpr c10::DeviceType kDeviceType = c10::DeviceType::PrivateUse1;
 inline thread_local c10::DeviceIndex current_index = 0;
 inline c10::DeviceIndex or_current(c10::DeviceIndex index) {
   return index < 0 ? current_index : index;
+}
+
+// All of a device's streams are one on the server. They matter only to a capture.
+inline thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
+inline c10::Stream current_stream(c10::DeviceIndex index) {
+  return c10::Stream(c10::Stream::UNSAFE, {kDeviceType, index}, current_streams.at(index));
 }
 
 // Never connects. With no session, it only refuses an index that no server could offer.

@@ -1,8 +1,12 @@
 #include "dispatch.h"
 
+#include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 
 #include <map>
+
+#include "capture.h"
+#include "structured.h"
 
 namespace outboard {
 namespace {
@@ -10,7 +14,8 @@ namespace {
 using Arguments = c10::ArrayRef<c10::IValue>;
 
 // A miss goes to Python, which may have to run the operation on the server to learn its outputs.
-std::shared_ptr<const Plan> resolve(Call& call, bool& has_run) {
+std::shared_ptr<const Plan> resolve(const Signature& signature, Arguments arguments, Call& call,
+                                    bool is_captured, bool& has_run) {
   ++traffic.plan_misses;
   PlanCache& cache = call.session().plans();
   auto plan = std::make_shared<Plan>(call.session().link(), call.key.view());
@@ -20,13 +25,16 @@ std::shared_ptr<const Plan> resolve(Call& call, bool& has_run) {
   // Meta kernels must run as at the top level, whatever transform or mode the caller is under.
   const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
                                                c10::default_excluded_set);
+  const at::DisableRecordFunctionGuard unseen_by_the_profiler;
+  const std::optional<Packer> layouts = DryRun::predict(signature, arguments);
   const py::gil_scoped_acquire gil;
   const py::object resolution =
-      call_python("resolve", to_bytes(plan->key), to_bytes(operands.view()), plan->number);
+      call_python("resolve", to_bytes(plan->key), to_bytes(operands.view()), plan->number,
+                  to_bytes(layouts ? layouts->view() : ""), is_captured);
   plan->read(resolution.attr("outputs"), resolution.attr("resizes"));
   plan->may_be_defined = resolution.attr("is_defined").cast<bool>();
   has_run = resolution.attr("has_run").cast<bool>();
-  if (plan->may_be_defined || !has_run) cache.insert(plan);
+  if (resolution.attr("is_reusable").cast<bool>()) cache.insert(plan);
   return plan;
 }
 
@@ -48,10 +56,11 @@ void apply_resizes(const Signature& signature, const Plan& plan, const Call& cal
 }
 
 // Makes a result, and appends the slots of its new tensors to the message.
-c10::IValue make_result(const Output& output, Arguments arguments, Call& call, Packer& message) {
+c10::IValue make_result(const Output& output, Arguments arguments, Call& call, Capture* capture,
+                        Packer& message) {
   switch (output.kind) {
     case Part::kLayout: {
-      at::Tensor tensor = make_output(call.session(), call.device, output.layout);
+      at::Tensor tensor = make_output(call.session(), call.device, output.layout, capture);
       message.natural(place_of(tensor).remote.slot);
       return tensor;
     }
@@ -59,7 +68,7 @@ c10::IValue make_result(const Output& output, Arguments arguments, Call& call, P
       c10::List<at::Tensor> list;
       list.reserve(output.items.size());
       for (const Output& item : output.items)
-        list.push_back(make_result(item, arguments, call, message).toTensor());
+        list.push_back(make_result(item, arguments, call, capture, message).toTensor());
       return list;
     }
     case Part::kSame:
@@ -83,8 +92,23 @@ void upload_indices(c10::IValue& argument, const at::Tensor& indexed) {
   argument = std::move(moved);
 }
 
-void run_kernel(const Signature& signature, const c10::OperatorHandle& op,
-                torch::jit::Stack& stack) {
+// Returns the capture that this call belongs to, if any.
+std::shared_ptr<Capture> capture_for(const Signature& signature, Arguments arguments, Call& call) {
+  auto capture = Capture::of_this_thread(call.session());
+  TORCH_CHECK(capture || !call.has_scratch_tensor, signature.name,
+              " is on a stream outside the CUDA graph that is being captured, and uses a tensor "
+              "from inside it. Make this stream wait for the capturing one first.");
+  if (!capture) return nullptr;
+  if (call.device != capture->device) Capture::refuse(call.session(), "Work on a second GPU");
+  for (const c10::IValue& argument : arguments) {
+    if (argument.isGenerator()) capture->use(argument.toGenerator());
+  }
+  return capture;
+}
+
+void run_kernel(const Signature& signature, torch::jit::Stack& stack) {
+  if (DryRun::is_active()) return DryRun::skip(signature, stack);
+  const c10::OperatorHandle& op = signature.op;
   const size_t count = signature.parameters.size();
   if (signature.takes_device) translate_arguments(stack, count);
   for (size_t i = 1; signature.takes_indices && i < count; ++i) {
@@ -94,6 +118,7 @@ void run_kernel(const Signature& signature, const c10::OperatorHandle& op,
         first.isTensor())
       upload_indices(argument, first.toTensor());
   }
+  if (signature.is_index_put && fill_through_mask(signature, stack)) return;
   const auto devices = run_remotely(signature, stack);
   if (!devices) return;
   // As in x.to("cpu"), the composite kernel allocates there and then copies or fills. That of a
@@ -113,8 +138,8 @@ class RemoteKernel final : public c10::OperatorKernel {
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet, torch::jit::Stack* stack) {
     // Most of the operations are never called, so importing does not pay for their signatures.
-    std::call_once(read_, [&] { signature_.emplace(op.schema(), keyed_by_value_); });
-    run_kernel(*signature_, op, *stack);
+    std::call_once(read_, [&] { signature_.emplace(op, keyed_by_value_); });
+    run_kernel(*signature_, *stack);
   }
 
  private:
@@ -124,7 +149,7 @@ class RemoteKernel final : public c10::OperatorKernel {
 };
 
 void fallback_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  run_kernel(Signature(op.schema(), /*keyed_by_value=*/true), op, *stack);
+  run_kernel(Signature(op, /*keyed_by_value=*/true), *stack);
 }
 
 }  // namespace
@@ -136,9 +161,10 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
   if (call.stray) return {{{kDeviceType, call.device}, *call.stray}};
   Session& session = call.session();
   session.configure(call.settings);
+  const std::shared_ptr<Capture> capture = capture_for(signature, arguments, call);
   bool has_run = false;
   std::shared_ptr<const Plan> plan = session.plans().find(call.key.view());
-  if (!plan) plan = resolve(call, has_run);
+  if (!plan) plan = resolve(signature, arguments, call, capture != nullptr, has_run);
   if (!plan->resizes.empty()) {
     apply_resizes(signature, *plan, call);
     if (!has_run) return run_remotely(signature, stack);  // The new layouts make it another plan.
@@ -147,7 +173,9 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
   const Site site = current_site();
   session.note_operation(site);
   const size_t new_tensors = plan->new_sizes_bytes.size();
-  if (!has_run) {
+  if (capture) {
+    for (const c10::TensorImpl* tensor : call.tensors) capture->use(place_of(*tensor).remote);
+  } else if (!has_run) {
     MemoryWatch& memory = session.memory(call.device);
     memory.before_allocating(signature.name, plan->new_sizes_bytes, plan->new_bytes);
     memory.before_running(signature.writes, site);
@@ -165,8 +193,12 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
   }
   c10::SmallVector<c10::IValue, 4> results;
   for (const Output& output : plan->outputs)
-    results.push_back(make_result(output, arguments, call, message));
-  if (!has_run || new_tensors > 0) session.send(message, site);
+    results.push_back(make_result(output, arguments, call, capture.get(), message));
+  if (capture) {
+    capture->add(message.view(), site, plan);
+  } else if (!has_run || new_tensors > 0) {
+    session.send(message, site);
+  }
 
   torch::jit::drop(stack, arguments.size());
   for (c10::IValue& result : results) stack.push_back(std::move(result));

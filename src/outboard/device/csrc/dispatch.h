@@ -13,6 +13,15 @@ namespace outboard {
 std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature& signature,
                                                                 torch::jit::Stack& stack);
 
+// While this lives, PyTorch does not warn of each kernel that is replaced.
+struct QuietOverriding final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+  const c10::WarningUtils::WarningHandlerGuard guard{this};
+};
+
+// For index_put and its kin. If it returns true, it has left the result on the stack.
+bool fill_through_mask(const Signature& signature, torch::jit::Stack& stack);
+
 // The library that holds the device's ATen kernels.
 torch::Library& kernels();
 void register_remote_operation(const std::string& name, bool keyed_by_value);
@@ -22,6 +31,7 @@ void register_fallback();
 void register_layout_operations();
 void register_transfers();
 void register_attention_choice();
+void register_shortcuts();
 void register_autocast();
 
 }  // namespace outboard

@@ -2,10 +2,12 @@
 
 #include <ATen/ops/empty.h>
 
-#include "storage.h"
+#include "capture.h"
 
 namespace outboard {
 namespace {
+
+std::atomic<bool> is_seed_chosen{false};
 
 // PyTorch's bindings lock a generator while they hold the GIL. A request gives up the GIL, so it
 // must give up that lock too, or a second thread could take one and wait for the other.
@@ -53,21 +55,28 @@ class RemoteGenerator final : public c10::GeneratorImpl {
 
   // Never connects: torch.manual_seed calls this in programs and workers that use no device.
   void set_current_seed(uint64_t seed) override {
-    seed_ = seed;
-    if (id_ < kMaxDevices) ++default_seedings;
     Session* session = Session::if_open();
+    if (session) Capture::refuse(*session, "Seeding a generator");
+    seed_ = seed;
+    ++restarts;
+    if (id_ < kMaxDevices) is_seed_chosen = true;
     if (session && device_.index() < session->device_count()) send_seed(*session);
   }
 
   void copy_from(const RemoteGenerator& source, Session& session) {
     const uint64_t index = device_.index();
     session.check_index(index);
+    Capture::refuse(session, "Copying a generator's state from outside the graph");
     session.link().send(
         pack_command(Command::kCopyGenerator, {id_, source.id_in(session), index}).view(),
         kUnknownSite);
     seed_ = source.seed_.load();
     home_ = &session;
+    ++restarts;
   }
+
+  uint64_t id() const { return id_; }
+  std::atomic<uint64_t> restarts{0};
 
   void renew_seed() { seed_ = c10::detail::getNonDeterministicRandom(/*is_cuda=*/true); }
 
@@ -82,6 +91,7 @@ class RemoteGenerator final : public c10::GeneratorImpl {
     at::detail::check_rng_state(state);
     const Unlocked unlocked(*this);
     Session& session = Session::current();
+    Capture::refuse(session, "Generator.set_state");
     {
       const py::gil_scoped_acquire gil;
       call_python(
@@ -94,6 +104,7 @@ class RemoteGenerator final : public c10::GeneratorImpl {
     command.natural(id_in(session));
     command.binary({static_cast<const char*>(state.data()), static_cast<size_t>(state.numel())});
     const std::string reply = session.request(command.view());
+    ++restarts;
     const py::gil_scoped_acquire gil;
     seed_ = call_python("value_of", to_bytes(reply)).cast<uint64_t>();
   }
@@ -101,6 +112,7 @@ class RemoteGenerator final : public c10::GeneratorImpl {
   c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
     const Unlocked unlocked(*this);
     Session& session = Session::current();
+    Capture::refuse(session, "Generator.get_state");
     const std::string reply =
         session.request(pack_command(Command::kGetGeneratorState, {id_in(session)}).view());
     const py::gil_scoped_acquire gil;
@@ -138,6 +150,15 @@ class RemoteGenerator final : public c10::GeneratorImpl {
   mutable std::mutex first_use_;
 };
 
+constexpr char kSavedInCapture[] =
+    "This random state was saved during the capture of a CUDA graph. It differs at each replay, so "
+    "it can only be restored in the same capture. To checkpoint code that draws no random numbers, "
+    "pass preserve_rng_state=False.";
+
+void add_copy(Capture& capture, uint64_t target, uint64_t source) {
+  capture.add(pack_command(Command::kCopyGenerator, {target, source}).view(), current_site());
+}
+
 }  // namespace
 
 const at::Generator& default_generator(c10::DeviceIndex index) {
@@ -151,8 +172,12 @@ const at::Generator& default_generator(c10::DeviceIndex index) {
   return generators.at(index);
 }
 
+uint64_t restarts_of_default_generator(c10::DeviceIndex index) {
+  return default_generator(index).get<RemoteGenerator>()->restarts;
+}
+
 void renew_unchosen_seed() {
-  for (int index = 0; default_seedings == 0 && index < kMaxDevices; ++index)
+  for (int index = 0; !is_seed_chosen && index < kMaxDevices; ++index)
     default_generator(index).get<RemoteGenerator>()->renew_seed();
 }
 
@@ -163,15 +188,31 @@ at::Generator new_generator(c10::DeviceIndex index) {
 
 Snapshot::Snapshot(const at::Generator& source)
     : session_(Session::current()), copy_(new_generator(source.device().index())) {
+  if (const auto capture = Capture::of_this_thread(session_)) {
+    capture_ = capture;
+    add_copy(*capture, copy_.get<RemoteGenerator>()->id(), generator_id(source, session_));
+    return;
+  }
   copy_.get<RemoteGenerator>()->copy_from(*source.get<RemoteGenerator>(), session_);
   const Packer command = pack_command(Command::kGetGeneratorState, {generator_id(copy_, session_)});
   promise_ = session_.link().promise(command.view());
 }
 
 bool Snapshot::restore(const at::Generator& target) const {
+  if (!promise_) {
+    const auto capture = Capture::of_this_thread(session_);
+    TORCH_CHECK(capture && capture == capture_.lock(), kSavedInCapture);
+    add_copy(*capture, generator_id(target, session_), copy_.get<RemoteGenerator>()->id());
+    return true;
+  }
   if (&session_ != Session::if_open()) return false;
   target.get<RemoteGenerator>()->copy_from(*copy_.get<RemoteGenerator>(), session_);
   return true;
+}
+
+std::string Snapshot::reply() const {
+  TORCH_CHECK(promise_, kSavedInCapture);
+  return session_.await(promise_);
 }
 
 uint64_t generator_id(const at::Generator& generator, Session& session) {

@@ -9,7 +9,8 @@ namespace outboard {
 
 const at::Generator& default_generator(c10::DeviceIndex index);
 at::Generator new_generator(c10::DeviceIndex index);
-inline std::atomic<uint64_t> default_seedings{0};
+// Counts the times that a device's default generator has been seeded or restored.
+uint64_t restarts_of_default_generator(c10::DeviceIndex index);
 // So that the next session does not repeat the last one's numbers, unless the user chose a seed.
 void renew_unchosen_seed();
 
@@ -24,12 +25,13 @@ class Snapshot {
   // Returns false if the snapshot's session is no longer the current one.
   bool restore(const at::Generator& target) const;
   // The reply that has the state's bytes. This waits if it has yet to come.
-  std::string reply() const { return session_.await(promise_); }
+  std::string reply() const;
 
  private:
   Session& session_;
   at::Generator copy_;
-  Link::Promise promise_;
+  Link::Promise promise_;  // None in a capture, where each replay has a state of its own.
+  std::weak_ptr<Capture> capture_;
 };
 
 }  // namespace outboard

@@ -2,14 +2,24 @@
 // streams here are only names, and no event has to be waited for.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
+#include "capture.h"
 #include "devices.h"
 #include "events.h"
 
 namespace outboard {
 namespace {
 
-thread_local std::array<c10::StreamId, kMaxDevices> current_streams{};
 std::atomic<c10::StreamId> last_stream{0};
+
+struct Event {
+  std::optional<TimedEvent> mark;  // If it was made with enable_timing, and is not captured.
+  std::weak_ptr<Capture> capture;
+};
+
+std::shared_ptr<Capture> capture_of(const c10::Stream& stream) {
+  Session* session = Session::if_open();
+  return session ? Capture::of(*session, stream) : nullptr;
+}
 
 class Guard final : public c10::impl::DeviceGuardImplInterface {
  public:
@@ -50,26 +60,43 @@ class Guard final : public c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream& on, c10::DeviceIndex,
               c10::EventFlag flag) const override {
-    if (flag != c10::EventFlag::BACKEND_DEFAULT) return;  // It was made without enable_timing.
-    auto recorded = std::make_unique<TimedEvent>(on.device_index());
-    delete static_cast<TimedEvent*>(std::exchange(*event, recorded.release()));
+    const auto capture = capture_of(on);
+    const bool is_timed = flag == c10::EventFlag::BACKEND_DEFAULT;
+    auto recorded = capture || is_timed ? std::make_unique<Event>() : nullptr;
+    if (capture) {
+      recorded->capture = capture;
+    } else if (is_timed) {
+      recorded->mark.emplace(on.device_index());
+    }
+    delete static_cast<Event*>(std::exchange(*event, recorded.release()));
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
-    delete static_cast<TimedEvent*>(event);
+    delete static_cast<Event*>(event);
   }
-  double elapsedTime(void* start, void* end, c10::DeviceIndex) const override {
-    TORCH_CHECK_VALUE(start && end, "Both events must be recorded, with enable_timing=True.");
-    return time_events({static_cast<TimedEvent*>(start), static_cast<TimedEvent*>(end)})[0];
+  double elapsedTime(void* first, void* second, c10::DeviceIndex) const override {
+    const auto *start = static_cast<Event*>(first), *end = static_cast<Event*>(second);
+    TORCH_CHECK_VALUE(start && end && start->mark && end->mark,
+                      "Both events must be recorded, with enable_timing=True, and outside the "
+                      "capture of a CUDA graph.");
+    return time_events({&*start->mark, &*end->mark})[0];
   }
-  void block(void*, const c10::Stream&) const override {}
+  void block(void* event, const c10::Stream& stream) const override {
+    if (const auto capture = event ? static_cast<Event*>(event)->capture.lock() : nullptr)
+      capture->join(stream);
+  }
 
   void synchronizeDevice(c10::DeviceIndex) const override {
-    if (Session* session = Session::if_open()) session->synchronize();
+    Session* session = Session::if_open();
+    if (!session) return;
+    Capture::refuse(*session, "Waiting for the GPU");
+    session->synchronize();
   }
   void synchronizeStream(const c10::Stream&) const override { synchronizeDevice(0); }
   void synchronizeEvent(void*) const override { synchronizeDevice(0); }
   bool queryStream(const c10::Stream&) const override { return synchronizeDevice(0), true; }
   bool queryEvent(void*) const override { return synchronizeDevice(0), true; }
+  // An override, in the releases of PyTorch that have it.
+  bool isStreamCapturing(const c10::Stream& stream) const { return capture_of(stream) != nullptr; }
 
  private:
   c10::Stream stream(c10::Device device, c10::StreamId id) const {

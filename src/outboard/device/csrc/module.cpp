@@ -1,8 +1,10 @@
 // The core as Python sees it. device/core.py describes each function.
 #include "alias.h"
+#include "capture.h"
 #include "dispatch.h"
 #include "events.h"
 #include "generator.h"
+#include "pinned.h"
 
 namespace outboard {
 
@@ -20,6 +22,8 @@ void install(py::object callbacks) {
   register_layout_operations();
   register_transfers();
   register_attention_choice();
+  register_shortcuts();
+  register_pinned_factories();
   register_autocast();
   register_profiler();
   register_fallback();
@@ -109,7 +113,25 @@ PYBIND11_MODULE(outboard_core, module) {
   module.def("traffic", &read_traffic);
   module.def("settings_digest", &settings_digest);
   module.def("default_generator", [](int index) { return default_generator(index); });
-  module.def("default_seedings", [] { return default_seedings.load(); });
+  module.def("generator_restarts", [](int index) { return restarts_of_default_generator(index); });
+  py::class_<Capture, std::shared_ptr<Capture>>(module, "Capture", py::module_local())
+      .def(py::init(&Capture::begin))
+      .def("end", [](Capture& capture, uint64_t pool,
+                     bool is_abandoned) { return to_bytes(capture.end(pool, is_abandoned)); })
+      .def("site_of",
+           [](Capture& capture, size_t step) { return describe_site(capture.site_of(step)); })
+      .def("replay", &Capture::replay);
+  module.def("synchronize", [] {
+    Session::current();
+    c10::impl::getDeviceGuardImpl(kDeviceType)->synchronizeDevice(current_index);
+  });
+  module.def("is_capturing", [] {
+    Session* session = Session::if_open();
+    return session && Capture::of_this_thread(*session);
+  });
+  module.def("forget_plans", [] {
+    if (Session* session = Session::if_open()) session->plans().clear();
+  });
   py::class_<Snapshot>(module, "Snapshot", py::module_local())
       .def(py::init<const at::Generator&>())
       .def("restore", &Snapshot::restore)

@@ -47,6 +47,7 @@ constexpr size_t kMaxReadBytes = 4 << 20;
 constexpr size_t kHistoryBytes = 1 << 20;
 constexpr size_t kMaxUnpackedBytes = 256 << 10;
 constexpr uint32_t kFirstPlan = 32;
+constexpr Slot kScratchSlots = 1 << 22;
 constexpr int kMaxDevices = 16;
 
 // The tags of arguments and outputs, from wire/plans.py.
@@ -82,6 +83,9 @@ enum class Command {
   kDropEvent = 21,
   kTimeEvents = 22,
   kDropGraph = 24,
+  kDefineCapture = 28,
+  kReplay = 29,
+  kDropCapture = 30,
 };
 
 }  // namespace outboard

@@ -49,14 +49,16 @@ Session& Session::current() {
 
 Session* Session::if_open() { return open_session; }
 
-Session::Session(Link& link, int devices, bool is_blocking)
-    : link_(link), is_blocking_(is_blocking) {
+Session::Session(Link& link, int devices, bool is_cuda, bool is_blocking)
+    : is_cuda(is_cuda), link_(link), is_blocking_(is_blocking) {
   for (int index = 0; index < std::min(devices, kMaxDevices); ++index)
     memory_.emplace_back(*this, index);
 }
 
-Link& Session::open(int socket, int alarm, uint64_t budget_bytes, int devices, bool is_blocking) {
-  auto* session = new Session(*new Link(socket, alarm, budget_bytes), devices, is_blocking);
+Link& Session::open(int socket, int alarm, uint64_t budget_bytes, int devices, bool is_cuda,
+                    bool is_blocking) {
+  auto* session =
+      new Session(*new Link(socket, alarm, budget_bytes), devices, is_cuda, is_blocking);
   for (int index = 0; index < session->device_count(); ++index)
     generator_id(default_generator(index), *session);  // Passes on a seed that was set earlier.
   open_session = session;

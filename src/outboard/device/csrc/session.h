@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <deque>
+#include <map>
 #include <mutex>
 
 #include "link.h"
@@ -12,13 +13,16 @@
 
 namespace outboard {
 
+class Capture;
+
 // A session is never destroyed, so storages and generators can point at theirs without counting.
 class Session {
  public:
   // Connects, through Python, if this process has no session yet.
   static Session& current();
   static Session* if_open();
-  static Link& open(int socket, int alarm, uint64_t budget_bytes, int devices, bool is_blocking);
+  static Link& open(int socket, int alarm, uint64_t budget_bytes, int devices, bool is_cuda,
+                    bool is_blocking);
   // Lets the next use open a new session. The caller has ended this one's link.
   static void abandon();
 
@@ -45,8 +49,14 @@ class Session {
   // Makes the server's settings those that this digest stands for.
   void configure(uint64_t settings_digest);
 
+  const bool is_cuda;
+  std::atomic<bool> is_capturing{false};
+  // Guarded by process_mutex().
+  std::weak_ptr<Capture> capture;
+  std::map<std::string, int64_t, std::less<>> attention_choices;
+
  private:
-  Session(Link& link, int devices, bool is_blocking);
+  Session(Link& link, int devices, bool is_cuda, bool is_blocking);
 
   std::string checked(Link::Reply reply);
 
@@ -60,6 +70,7 @@ class Session {
 };
 
 // Guards the small tables that a forked child goes on using. It is held across a fork.
+// Take it before a link's own, if both are needed.
 std::mutex& process_mutex();
 void install_process_handlers();
 // Makes an exit code of 0 into 1.

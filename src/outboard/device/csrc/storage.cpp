@@ -4,6 +4,9 @@
 
 #include <queue>
 
+#include "capture.h"
+#include "structured.h"
+
 namespace outboard {
 namespace {
 
@@ -12,13 +15,15 @@ namespace {
 constexpr int kRangeBits = 40;
 constexpr uint64_t kFirstAddress = uint64_t{1} << 62;
 constexpr Slot kMaxSlots = 1 << (62 - kRangeBits);
+static_assert(kMaxSlots <= kScratchSlots);
 
 // The lowest free slot is reused first. That keeps their numbers short, and makes a step's the same
 // as an earlier step's, which need not be sent again. Guarded by process_mutex().
 auto& free_slots = *new std::priority_queue<Slot, std::vector<Slot>, std::greater<>>;
 auto& slot_owners = *new std::vector<Remote*>;
 
-Remote* make_remote(Session& session, c10::DeviceIndex device, size_t size_bytes) {
+Remote* make_remote(Session& session, c10::DeviceIndex device, size_t size_bytes,
+                    Capture* capture) {
   const std::lock_guard lock(process_mutex());
   if (free_slots.empty()) {
     TORCH_CHECK(slot_owners.size() < kMaxSlots, "rgpu holds at most ", kMaxSlots,
@@ -28,17 +33,9 @@ Remote* make_remote(Session& session, c10::DeviceIndex device, size_t size_bytes
   }
   const Slot slot = free_slots.top();
   free_slots.pop();
-  return slot_owners[slot] = new Remote{session, slot, size_bytes, device};
-}
-
-// Called by whichever thread drops the last reference, with or without the GIL.
-void release_remote(void* context) {
-  const std::unique_ptr<Remote> remote(static_cast<Remote*>(context));
-  remote->session.link().post_free(remote->slot);  // Queued before anyone can reuse the slot.
-  remote->session.memory(remote->device).count(-static_cast<int64_t>(remote->size_bytes));
-  const std::lock_guard lock(process_mutex());
-  slot_owners[remote->slot] = nullptr;
-  free_slots.push(remote->slot);
+  Remote* remote = slot_owners[slot] = new Remote{session, slot, size_bytes, device};
+  if (capture) capture->adopt(*remote);
+  return remote;
 }
 
 void check_storage_size(size_t size_bytes) {
@@ -49,27 +46,33 @@ void check_storage_size(size_t size_bytes) {
 
 c10::DataPtr own(Remote* remote) {
   const uint64_t address =
-      remote->size_bytes ? kFirstAddress + (uint64_t{remote->slot} << kRangeBits) : 0;
+      remote->size_bytes ? kFirstAddress + (uint64_t{remote->slot % kScratchSlots} << kRangeBits)
+                         : 0;
   return {reinterpret_cast<void*>(address), remote, release_remote, {kDeviceType, remote->device}};
 }
 
-c10::DataPtr make_data(Session& session, c10::DeviceIndex device, size_t size_bytes) {
+c10::DataPtr make_data(Session& session, c10::DeviceIndex device, size_t size_bytes,
+                       Capture* capture) {
   check_storage_size(size_bytes);
-  c10::DataPtr data = own(make_remote(session, device, size_bytes));
+  c10::DataPtr data = own(make_remote(session, device, size_bytes, capture));
   session.memory(device).count(size_bytes);
   return data;
 }
 
 struct RemoteAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size_bytes) override {
+    if (DryRun::is_active()) return {nullptr, {kDeviceType, current_index}};
     Session& session = Session::current();
     check_storage_size(size_bytes);
     const c10::DeviceIndex device = current_index;
     session.check_index(device);
-    session.memory(device).before_allocating("Allocating a tensor", size_bytes, size_bytes);
-    c10::DataPtr data = make_data(session, device, size_bytes);
+    auto capture = Capture::of(session, current_stream(device));
+    if (!capture)
+      session.memory(device).before_allocating("Allocating a tensor", size_bytes, size_bytes);
+    c10::DataPtr data = make_data(session, device, size_bytes, capture.get());
     const Slot slot = static_cast<Remote*>(data.get_context())->slot;
-    session.send(pack_command(Command::kAllocate, {slot, size_bytes, uint64_t(device)}));
+    const Packer command = pack_command(Command::kAllocate, {slot, size_bytes, uint64_t(device)});
+    capture ? capture->add(command.view(), current_site()) : session.send(command);
     return data;
   }
 
@@ -121,7 +124,22 @@ struct RemoteAllocator final : c10::DeviceAllocator {
 
 }  // namespace
 
-Place place_of(const at::Tensor& tensor) {
+void release_remote(void* context) {
+  auto* remote = static_cast<Remote*>(context);
+  {
+    const std::lock_guard lock(process_mutex());
+    if (--remote->owners > 0) return;
+    // Queued before anyone can reuse the slot.
+    remote->capture ? remote->capture->add_free(*remote)
+                    : remote->session.link().post_free(remote->slot);
+    slot_owners[remote->slot % kScratchSlots] = nullptr;
+    free_slots.push(remote->slot % kScratchSlots);
+  }
+  remote->session.memory(remote->device).count(-static_cast<int64_t>(remote->size_bytes));
+  delete remote;
+}
+
+Place place_of(const c10::TensorImpl& tensor) {
   const c10::DataPtr& data = tensor.storage().data_ptr();
   const uint64_t offset_bytes = tensor.storage_offset() * tensor.itemsize();
   if (auto* remote = data.cast_context<Remote>(release_remote)) return {*remote, offset_bytes};
@@ -145,9 +163,10 @@ c10::Device device_at(const void* data) {
   return {kDeviceType, is_live ? slot_owners[slot]->device : current_index};
 }
 
-at::Tensor make_output(Session& session, c10::DeviceIndex device, const Layout& layout) {
+at::Tensor make_output(Session& session, c10::DeviceIndex device, const Layout& layout,
+                       Capture* capture) {
   c10::Storage storage(c10::Storage::use_byte_size_t(), layout.size_bytes,
-                       make_data(session, device, layout.size_bytes), device_allocator(),
+                       make_data(session, device, layout.size_bytes, capture), device_allocator(),
                        /*resizable=*/true);
   auto tensor = at::detail::make_tensor<c10::TensorImpl>(
       std::move(storage), c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), layout.dtype);
@@ -157,14 +176,22 @@ at::Tensor make_output(Session& session, c10::DeviceIndex device, const Layout& 
 }
 
 void resize_storage(const c10::Storage& storage, size_t size_bytes) {
+  DryRun::abandon_if_active();
   Remote* owned = storage.data_ptr().cast_context<Remote>(release_remote);
   TORCH_CHECK(owned && storage.resizable(), "Trying to resize storage that is not resizable");
   check_storage_size(size_bytes);
   Remote& remote = *owned;
   MemoryWatch& memory = remote.session.memory(remote.device);
-  if (size_bytes > remote.size_bytes)
-    memory.before_allocating("Resizing a tensor", size_bytes, size_bytes);
-  remote.session.send(pack_command(Command::kResizeStorage, {remote.slot, size_bytes}));
+  if (size_bytes == remote.size_bytes) return;
+  const Packer command = pack_command(Command::kResizeStorage, {remote.slot, size_bytes});
+  if (remote.capture) {
+    remote.capture->add(command.view(), current_site());
+  } else {
+    if (size_bytes > remote.size_bytes)
+      memory.before_allocating("Resizing a tensor", size_bytes, size_bytes);
+    remote.session.send(command);
+  }
+  ++remote.resizes, ++all_resizes;
   memory.count(static_cast<int64_t>(size_bytes) - static_cast<int64_t>(remote.size_bytes));
   remote.size_bytes = size_bytes;
   storage.set_data_ptr(own(&remote))

@@ -13,7 +13,16 @@ struct Remote {
   Slot slot;
   size_t size_bytes;
   c10::DeviceIndex device;
+  // The rest is guarded by process_mutex().
+  uint32_t owners = 1;  // Its storage, and each CUDA graph that uses it.
+  uint32_t resizes = 0;
+  Capture* capture = nullptr;  // The open one that made it. Its slot is then a scratch slot.
 };
+
+inline std::atomic<uint64_t> all_resizes{0};
+
+// Gives up one share of a Remote. Any thread may call this, with or without the GIL.
+void release_remote(void* remote);
 
 struct Place {
   Remote& remote;
@@ -22,12 +31,14 @@ struct Place {
 
 // Where a tensor's first element is. This also follows a tensor that was made from an address
 // inside another's storage, as pickle and slices of storages do.
-Place place_of(const at::Tensor& tensor);
+Place place_of(const c10::TensorImpl& tensor);
+inline Place place_of(const at::Tensor& tensor) { return place_of(*tensor.unsafeGetTensorImpl()); }
 
 c10::Device device_at(const void* data);
 
 // Makes a tensor for an operation's output. The operation fills its slot, so nothing is sent.
-at::Tensor make_output(Session& session, c10::DeviceIndex device, const Layout& layout);
+at::Tensor make_output(Session& session, c10::DeviceIndex device, const Layout& layout,
+                       Capture* capture);
 
 // Keeps the bytes that still fit.
 void resize_storage(const c10::Storage& storage, size_t size_bytes);

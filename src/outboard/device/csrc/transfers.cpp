@@ -6,7 +6,9 @@
 #include <ATen/ops/empty_strided.h>
 #include <sys/mman.h>
 
+#include "capture.h"
 #include "dispatch.h"
+#include "structured.h"
 
 namespace outboard {
 namespace {
@@ -43,6 +45,7 @@ void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] size_t size
 // The data is copied before this returns, so the caller may change it at once.
 void write_run(const at::Tensor& target, const at::Tensor& host, bool is_parameter) {
   const auto [remote, offset] = place_of(target);
+  Capture::refuse(remote.session, "A copy from the CPU to the GPU");
   const std::string_view data(static_cast<const char*>(host.const_data_ptr()), host.nbytes());
   const bool may_cache = remote.session.may_cache(data.size(), is_parameter);
   const bool fits_inline = data.size() <= kMaxInlineBytes && !may_cache;
@@ -67,6 +70,7 @@ void write_run(const at::Tensor& target, const at::Tensor& host, bool is_paramet
 
 void read_run(const at::Tensor& host, const at::Tensor& source) {
   const auto [remote, offset] = place_of(source);
+  Capture::refuse(remote.session, "Reading a tensor on the CPU, as .item() and .cpu() do,");
   const Link::Target target{static_cast<char*>(host.mutable_data_ptr()), host.nbytes()};
   prefer_huge_pages(target.data, target.size);
   remote.session.download(remote.slot, offset, target);
@@ -92,7 +96,8 @@ void download(const at::Tensor& target, const at::Tensor& source) {
 }
 
 void copy_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
-  static const auto& signature = *new Signature(op.schema(), /*keyed_by_value=*/false);
+  DryRun::abandon_if_active();
+  static const auto& signature = *new Signature(op, /*keyed_by_value=*/false);
   const at::Tensor& target = torch::jit::peek(*stack, 0, 3).toTensor();
   const at::Tensor& source = torch::jit::peek(*stack, 1, 3).toTensor();
   if (target.device().type() != kDeviceType) {
@@ -109,6 +114,7 @@ void copy_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 }
 
 at::Scalar read_scalar(const at::Tensor& self) {
+  DryRun::abandon_if_active();
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
   const at::Tensor host = at::empty({}, at::TensorOptions(self.dtype()));
   read_run(host, self);

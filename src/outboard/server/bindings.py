@@ -1,0 +1,50 @@
+"""Find PyTorch's generated Python function for an operation, such as `torch.add`.
+
+It costs about a third less than calling the operation by its schema. But it picks an overload by
+its own rules, so it is used only after it has been seen to make the very same call.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+_C: Any = torch._C
+_HOMES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft, _C.TensorBase)
+
+
+class _Intercepted(Exception):
+    """Carries the call that reached the dispatcher."""
+
+
+class _Intercept(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping it imports it, which takes seconds.
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        leaves = tree_leaves((args, sorted((kwargs or {}).items())))
+        raise _Intercepted(op, [id(v) if torch.is_tensor(v) else repr(v) for v in leaves])
+
+
+def find(op: Any, /, *arguments: Any, **keywords: Any) -> Callable[..., Any] | None:
+    """Return the binding that calls `op` for arguments of these types. This runs no kernel."""
+
+    def dispatched_by(function: Callable[..., Any]) -> Any:
+        try:
+            with _Intercept():
+                function(*arguments, **keywords)
+        except _Intercepted as call:
+            return call.args
+        except Exception:  # It takes other arguments.
+            pass
+        return None
+
+    name = op.overloadpacket.__name__
+    if op.namespace == "aten" and (wanted := dispatched_by(op._op)):
+        for home in _HOMES:
+            if callable(binding := getattr(home, name, None)) and dispatched_by(binding) == wanted:
+                return binding  # type: ignore[no-any-return]
+    return None

@@ -30,6 +30,16 @@ def pytest_runtest_setup(item):
     # Asked in a child: a process that has registered rgpu cannot use a local GPU.
     if item.get_closest_marker("gpu") and not rig.has_gpu():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("values") and not rig.HAS_VALUES:
+        pytest.skip("needs computed values")
+    if item.get_closest_marker("cuda_server") and rig.DEVICE == "cpu":
+        pytest.skip("needs TEST_DEVICE=stand-in or cuda")
+    if item.get_closest_marker("stand_in") and rig.DEVICE != "stand-in":
+        pytest.skip("needs TEST_DEVICE=stand-in")
+    if item.get_closest_marker("two_devices") and rig.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    if item.get_closest_marker("cpu_server") and rig.DEVICE != "cpu":
+        pytest.skip("needs a CPU server")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -42,14 +52,16 @@ def private_settings(tmp_path_factory):
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.setenv("RGPU_TOKEN", rig.TOKEN)
-        with rig.serving("--devices", "2") as server:
+        for name, value in rig.device_variables(tmp_path_factory.mktemp("device")).items():
+            patch.setenv(name, value)
+        with rig.serving(*(("--devices", "2") if rig.DEVICE == "cpu" else ())) as server:
             patch.setenv("RGPU_OPSERVER", server.address)
             yield server
 
 
 @pytest.fixture(scope="session")
 def server(private_settings):
-    """The CPU server that RGPU_OPSERVER names, here and in children. It has two devices."""
+    """The server that RGPU_OPSERVER names, here and in children. TEST_DEVICE chooses its device."""
     return private_settings
 
 

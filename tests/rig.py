@@ -10,19 +10,57 @@ import textwrap
 import time
 from pathlib import Path
 
+import numpy
 import psutil
 import pytest
+
+import stand_in
 
 ROOT = Path(__file__).parent.parent
 TOKEN = "a-token-for-the-tests"
 OUTBOARD = [sys.executable, "-m", "outboard"]
 PATIENCE = 120
 
+# What the shared server, and each that names no device, runs on.
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+assert DEVICE in ("cpu", "stand-in", "cuda"), "TEST_DEVICE must be cpu, stand-in or cuda"
+NATIVE = "cpu" if DEVICE == "cpu" else "cuda"  # PyTorch's name for it.
+HAS_VALUES = DEVICE != "stand-in"
+IS_FULL = os.environ.get("TEST_FULL") == "1"  # Long sweeps run whole, and not a seeded sample.
+
 
 def environment(**variables):
     """The test's own environment, with these variables set. None removes one."""
     merged = {**os.environ, "RGPU_TOKEN": TOKEN, **variables}
     return {name: str(value) for name, value in merged.items() if value is not None}
+
+
+def device_variables(folder):
+    """Return the variables that make DEVICE what a program finds as cuda."""
+    if DEVICE != "stand-in":
+        return {}
+    stand_in.Panel.at(folder / "panel")
+    return stand_in.variables() | {"STAND_IN_PANEL": str(folder / "panel")}
+
+
+@functools.cache
+def panel():
+    """The stand-in's counts, over every process of this run. On another device they stay 0."""
+    return (
+        stand_in.Panel.at(os.environ["STAND_IN_PANEL"])
+        if DEVICE == "stand-in"
+        else stand_in.Panel()
+    )
+
+
+@contextlib.contextmanager
+def reading_zeros():
+    """A stand-in's results are stale bytes. Here they are zeros, so what reads them repeats."""
+    panel().reads_zeros = 1
+    try:
+        yield
+    finally:
+        panel().reads_zeros = 0
 
 
 def lacking(program):
@@ -61,7 +99,7 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(*options, command=(*OUTBOARD, "serve"), device="cpu", **variables):
+def serving(*options, command=(*OUTBOARD, "serve"), device=NATIVE, **variables):
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:
         process = psutil.Popen(
             [*command, "--device", device, "--port", "0", *options],
@@ -85,7 +123,7 @@ def command_of(preparation):
     return [sys.executable, "-c", source, "serve"]
 
 
-def run(command, cwd=None, input="", **variables):
+def run(command, cwd=None, input="", patience=4 * PATIENCE, **variables):
     return subprocess.run(
         list(map(str, command)),
         env=environment(**variables),
@@ -93,7 +131,7 @@ def run(command, cwd=None, input="", **variables):
         input=input,
         capture_output=True,
         text=True,
-        timeout=4 * PATIENCE,  # The first program may have to build the core.
+        timeout=patience,  # The first program may have to build the core.
     )
 
 
@@ -126,8 +164,38 @@ def output_of(done):
 
 
 @functools.cache
+def device_count():
+    """How many devices the shared server has."""
+    return (
+        2
+        if DEVICE != "cuda"
+        else int(output_of(python("import torch; print(torch.cuda.device_count())")))
+    )
+
+
+@functools.cache
 def has_gpu():
-    return output_of(python("import torch; print(torch.cuda.is_available())")) == "True"
+    """Whether there is a real one."""
+    source = "import torch; print(torch.cuda.is_available())"
+    return DEVICE != "stand-in" and output_of(python(source)) == "True"
+
+
+def assert_close(actual, expected, **options):
+    """As torch's, for tensors on any devices. With no values, shapes and dtypes must still agree."""
+    import torch
+    from torch.utils._pytree import tree_map_only
+
+    def read(tensor):
+        on_host = tensor.detach().cpu()
+        return on_host if HAS_VALUES else torch.zeros_like(on_host)
+
+    torch.testing.assert_close(*tree_map_only(torch.Tensor, read, (actual, expected)), **options)
+
+
+def holds(tensor, values):
+    """Whether `tensor.tolist()` gives these. With no values, it must be readable in their shape."""
+    found = tensor.tolist()
+    return found == values if HAS_VALUES else numpy.shape(found) == numpy.shape(values)
 
 
 @contextlib.contextmanager

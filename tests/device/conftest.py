@@ -5,6 +5,13 @@ import rgpu
 import rig
 from proxy import Proxy
 
+# No server has these, so they fail late on any device. An index out of range would end a GPU's session.
+_library = torch.library.Library("tests", "DEF")
+_library.define("fail(Tensor x) -> Tensor")
+_library.define("fail_(Tensor(a!) x) -> ()")
+_library.impl("fail", torch.empty_like, "Meta")
+_library.impl("fail_", lambda x: None, "Meta")
+
 
 @pytest.fixture(autouse=True)
 def no_unread_failure():

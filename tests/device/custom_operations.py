@@ -34,3 +34,13 @@ def positive(x: Tensor) -> Tensor:
 @torch.library.custom_op("ours::double_", mutates_args=("x",), device_types="cpu")
 def double_(x: Tensor) -> None:
     x.mul_(2)
+
+
+@torch.library.custom_op("ours::after_waiting", mutates_args=(), device_types="cuda")
+def after_waiting(x: Tensor) -> Tensor:
+    """It waits in a way that PyTorch's own check does not see, which spoils a capture."""
+    torch.cuda.synchronize()
+    return x.clone()
+
+
+after_waiting.register_fake(torch.empty_like)

@@ -130,7 +130,7 @@ probe.probe = lambda *arguments: msgspec.structs.replace(
     real_probe(*arguments),
     type="cuda",
     cudnn_version=90000,
-    mispredicted=probe.CUDA_UNPREDICTABLE + probe.CPU_UNPREDICTABLE,
+    mispredicted=probe.MISPREDICTED_ON_CUDA | probe.MISPREDICTED_ON_CPU,
 )
 choices.choose_attention = choose_attention
 choices.choose_batch_norm = lambda command, device: command.tensors[1] is not None

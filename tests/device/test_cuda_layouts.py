@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from outboard.device import operations, prediction
-from outboard.server.probe import CUDA_UNPREDICTABLE
+from outboard.server.probe import MISPREDICTED_ON_CUDA
 from outboard.wire import plans
 from rig import ROOT
 
@@ -31,7 +31,7 @@ def recorded_calls():
     for line in (ROOT / "tests/data/cuda-layouts.jsonl").read_text().splitlines():
         row = json.loads(line)
         name = row["op"].replace(".", "::", 1).removesuffix(".default")
-        if name in sent and operations.traits_of(name).base_name not in CUDA_UNPREDICTABLE:
+        if name in sent and operations.traits_of(name).base_name not in MISPREDICTED_ON_CUDA:
             yield pytest.param(name, row, id=f"{row['workload']}-{name}")
 
 

@@ -18,7 +18,9 @@ def no_meta_kernel(monkeypatch):
     """Those that are called are noted."""
     called, run_meta = [], prediction._run_meta
     monkeypatch.setattr(
-        prediction, "_run_meta", lambda traits, *rest: called.append(traits.name) or run_meta(traits, *rest)
+        prediction,
+        "_run_meta",
+        lambda traits, *rest: called.append(traits.name) or run_meta(traits, *rest),
     )
     return called
 

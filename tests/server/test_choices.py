@@ -27,7 +27,9 @@ def test_a_cpu_never_chooses_cudnn_whichever_arguments_are_absent(affine, statis
 )
 def test_attention_is_chosen_among_the_clients_backends(backends, dropout_p, choice):
     tensors = (IMAGES, IMAGES, IMAGES, None)
-    question = messages.ChooseAttention(tensors, (0,) * 4, (True,) * 4, dropout_p, False, False, backends)
+    question = messages.ChooseAttention(
+        tensors, (0,) * 4, (True,) * 4, dropout_p, False, False, backends
+    )
     assert choices.choose_attention(question, torch.device("cpu")) == choice
 
 

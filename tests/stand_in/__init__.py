@@ -32,6 +32,7 @@ HEADERS = (
     *("cufftXt.h", "cusolverDn.h", "cusparse.h", "cudnn_graph.h", "cudnn_ops.h", "cudnn_adv.h"),
     *("cudnn_cnn.h", "crt/host_runtime.h", "crt/device_functions.h"),
 )
+_COMPILER = "libnvrtc.so.13"
 _DECLARATION = re.compile(r"API\s+((?:__cuda|nvrtc|cu)\w+)\s*\(([^;{}]*)\)\s*;|(nvrtc\w+)\(")
 _SIZE_QUERY = re.compile(r"(?i)buffersize|spacesize|makeplan")
 _SIZE_RESULT = re.compile(r"(?i)(size_t|int)\s*\*\s*\w*(lwork|size|bytes)")
@@ -74,7 +75,7 @@ def variables():
         if not folder.exists():
             _build(folder)
     return {
-        "LD_PRELOAD": str(folder / "libcuda.so.1"),
+        "LD_PRELOAD": f"{folder}/libcuda.so.1:{folder}/{_COMPILER}",
         "TRITON_LIBCUDA_PATH": str(folder),
         # What the stand-in "compiles" must never reach a cache that a real GPU would use.
         "USE_PYTORCH_KERNEL_CACHE": "0",
@@ -97,6 +98,10 @@ def _build(folder):
         stubs.write_text("".join(_stubs(defined)))
         linking = ["-shared", "-Wl,-soname,libcuda.so.1", "-o", library]
         subprocess.run(["c++", *flags, code, "-xc", stubs, *linking], check=True)
+        # PyTorch opens this one by name, and then finds the calls in the library that it needs.
+        Path(scratch, "versions").write_text(f"{_COMPILER} {{}};")
+        naming = f"-Wl,-soname,{_COMPILER},--version-script,{scratch}/versions,--no-as-needed"
+        subprocess.run(["c++", "-shared", naming, library, "-o", built / _COMPILER], check=True)
         (built / "libcuda.so").symlink_to(library.name)
         built.rename(folder)
 

@@ -72,6 +72,7 @@ class CUDAGraph:
         reply = messages.decode_reply(capture.end(self._pool[1], is_abandoned))
         if isinstance(reply, messages.Done):
             self._captured = capture
+            core.doubt_memory()  # The graph has taken some for itself.
         elif not is_abandoned:
             assert isinstance(reply, messages.NotCaptured)
             site = None if reply.step is None else capture.site_of(reply.step)

@@ -5,7 +5,7 @@ class leaves out how large the tensors are, so a later call with a new shape nee
 server still checks every result.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from outboard.device.operations import Traits
@@ -33,23 +33,20 @@ class _CannotLearn(Exception):
 
 class Corrections:
     def __init__(self, device: DeviceFacts) -> None:
-        self._listed, self._listed_in_half = (
-            set(device.mispredicted),
-            set(device.mispredicted_in_half),
-        )
+        self._listed = dict(device.mispredicted)
         self._always_asked: set[str] = set()
         self._fixes: dict[Hashable, tuple[Any, ...] | None] = {}
 
     def distrust(self, operation: str) -> None:
         """A result was not as predicted. If it had been corrected, no correction will do."""
         base_name = operation.partition(".")[0].removeprefix("aten::")
-        (self._always_asked if base_name in self._listed else self._listed).add(base_name)
+        if "always" in self._listed.get(base_name, ()):
+            self._always_asked.add(base_name)
+        self._listed[base_name] = ("always",)
 
     def are_needed(self, traits: Traits, arguments: Sequence[plans.Argument]) -> bool:
-        return traits.base_name in self._listed or (
-            traits.base_name in self._listed_in_half
-            and any(layout.dtype in _HALVES for layout in plans.layouts_in(arguments))
-        )
+        listed = self._listed.get(traits.base_name)
+        return listed is not None and not conditions_met(arguments).isdisjoint(listed)
 
     def apply(
         self, traits: Traits, arguments: Sequence[plans.Argument], predicted: Outputs
@@ -70,6 +67,16 @@ class Corrections:
         except _CannotLearn:
             fixes = None
         self._fixes.setdefault(_class_of(traits, arguments, predicted), fixes)
+
+
+def conditions_met(arguments: Sequence[plans.Argument]) -> set[str]:
+    met = {"always"}
+    for layout in plans.layouts_in(arguments):
+        if layout.dtype in _HALVES:
+            met.add("half")
+        if layout.strides != _dense_strides(layout.sizes, reversed(range(len(layout.sizes)))):
+            met.add("permuted")
+    return met
 
 
 def _class_of(traits: Traits, arguments: Sequence[plans.Argument], predicted: Outputs) -> Hashable:
@@ -122,7 +129,11 @@ def _corrected(predicted: Any, fix: Any) -> Any:
     if not isinstance(fix, _Fix):
         return fix and predicted
     sizes = predicted.sizes if fix.sizes is None else fix.sizes
+    return Layout(fix.dtype, sizes, _dense_strides(sizes, fix.order))
+
+
+def _dense_strides(sizes: Sequence[int], order: Iterable[int]) -> tuple[int, ...]:
     strides, step = [0] * len(sizes), 1
-    for dim in fix.order:
+    for dim in order:
         strides[dim], step = step, step * max(sizes[dim], 1)
-    return Layout(fix.dtype, sizes, tuple(strides))
+    return tuple(strides)

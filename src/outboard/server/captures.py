@@ -19,6 +19,7 @@ from outboard.server.calls import Context, tensor_operands
 from outboard.server.plan import Plan
 from outboard.wire import messages
 from outboard.wire.messages import SCRATCH_SLOTS
+from outboard.wire.plans import Generator, has_operand
 
 _ALLOCATING, _RESTORING = "Allocating a tensor", "Restoring a random state"
 
@@ -44,6 +45,7 @@ class Capture:
         self._allocated_at: dict[int, int] = {}  # The step, by scratch slot, until it is freed.
         self._own_plans: dict[int, Plan] = {}  # The client may make the server forget its own.
         self._states: dict[int, torch.Tensor] = {}
+        self._drawn_from: set[int] = set()  # The generators that calls name.
         self._poisonings_seen = -1
         for entry in command.entries or ():
             self._add(entry, plans)
@@ -81,6 +83,8 @@ class Capture:
 
     def _add_call(self, plan: Plan, entry: list[Any]) -> None:
         operation = plan.operation
+        given = zip(filter(has_operand, operation.arguments), entry[1:], strict=False)
+        self._drawn_from.update(number for part, number in given if type(part) is Generator)
         operands = list(tensor_operands(operation, entry[1 : plan.first_output]))
         for tensor in sorted(operands, key=lambda tensor: tensor.is_written):
             is_scratch = tensor.slot >= SCRATCH_SLOTS
@@ -128,7 +132,7 @@ class Capture:
         try:
             for slot in inputs:
                 storages.check_value(slot)
-            generators = list(self._context.generators.values())
+            generators = [self._context.generators[number] for number in self._drawn_from]
             self.graph = self._context.backend.capture(
                 self._index, self._run, generators, shares_with
             )

@@ -110,14 +110,14 @@ def _kernel(op: Any, schema: torch.FunctionSchema, is_custom: bool, uses_default
         for a in schema.arguments
     )
     has_out = any(argument.is_out for argument in schema.arguments)
-    is_known_fresh = op and (_is_structured(op.name()) or op.name().startswith(_ATTENTION))
+    is_known_fresh = op and (is_structured(op.name()) or op.name().startswith(_ATTENTION))
     digest = schema_digest(str(schema))
     return Kernel(
         op, schema, digest, parameters, is_custom, uses_defaults, has_out, not is_known_fresh
     )
 
 
-def _is_structured(name: str) -> bool:
+def is_structured(name: str) -> bool:
     """PyTorch generates the code that makes such an operation's outputs."""
     keys = ("CompositeExplicitAutogradNonFunctional", "CPU", "Meta")
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
@@ -129,7 +129,7 @@ def structured_out(name: str, device_type: str) -> Any:
     """Return a structured operation's out= overload, which runs the very same kernel."""
     has_kernel, key = torch._C._dispatch_has_kernel_for_dispatch_key, device_type.upper()
     op = _look_up(name).op
-    if not (op and _is_structured(name) and has_kernel(name, key)):
+    if not (op and is_structured(name) and has_kernel(name, key)):
         return None
     inputs = [(a.name, str(a.type)) for a in op._schema.arguments]
     for overload in op.overloadpacket.overloads():

@@ -42,6 +42,8 @@ class GraphMaker:
                 graph.register_generator_state(generator)
             graph.capture_begin(pool)
             try:
+                for generator in generators:
+                    generator.get_state()  # Newer releases set it up here, which synchronizes.
                 with _refusing_to_synchronize():
                     run()
             except BaseException:

@@ -68,6 +68,7 @@ class DeviceBroken(Exception):
 class Executor:
     def __init__(self, backend: Backend, replies: Replies) -> None:
         self.last_command = 0
+        self.on_new_budget: Callable[[], None] = lambda: None
         self._backend = backend
         self._replies = replies
         self._storages, self._graphs = Storages(), Graphs(backend)
@@ -300,6 +301,7 @@ class Executor:
                 pooled = (c.graph for c in self._captures.values() if c.pool == command.pool)
                 capture.record(next(pooled, None))
                 self._captures[command.number] = capture
+                self.on_new_budget()
                 return None
         except ProtocolError:
             raise

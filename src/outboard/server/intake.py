@@ -28,7 +28,7 @@ class Intake:
         self._budget_bytes, self._budget_is_due, self._ack_is_due = 0, 0.0, 0.0
         self._running_seconds = self._receiving_seconds = 0.0
         self._has_rested = False
-        channel.on_idle = self._idle
+        channel.on_idle, self._executor.on_new_budget = self._idle, self._tell_budget
 
     def serve(self) -> None:
         self._acknowledge()
@@ -116,6 +116,10 @@ class Intake:
         self._channel.send(Kind.ACK, times, self._last_frame, self._budget_bytes)
         self._acknowledged_command, self._unacknowledged_bytes = self._executor.last_command, 0
         self._ack_is_due = now + ACK_EVERY_SECONDS
+
+    def _tell_budget(self) -> None:
+        self._budget_is_due = 0
+        self._acknowledge()
 
     def _idle(self) -> None:
         if not self._has_rested:

@@ -15,7 +15,7 @@ import torch
 
 from outboard.diagnose.serving import why_cuda_failed
 from outboard.errors import CannotServe
-from outboard.server import custom
+from outboard.server import custom, mispredicted
 from outboard.wire.handshake import DeviceFacts, Gpu
 from outboard.wire.plans import MAX_DEVICES
 
@@ -26,24 +26,21 @@ IMPORT_SECONDS = 900  # A module may compile its kernels.
 # A script that asks is told of a GPU on which bfloat16 and TF32 work.
 _TEST_MODE_PROPERTIES: dict[str, int | str] = {"major": 8, "minor": 0, "warp_size": 32}
 
-# Operations whose real layouts differ from their meta kernels'. The client asks for these once
-# for each new input layout. One that is missing here costs a copy if only its strides differ,
-# and is an error if its shape or dtype does.
-_EVERYWHERE = (
-    *("convolution", "_convolution", "convolution_backward", "log_sigmoid_forward"),
-    *("native_batch_norm_backward", "_batch_norm_with_update", "_fused_moving_avg_obs_fq_helper"),
+# cuDNN chooses the sizes of some of their results, so a stand-in cannot show what they are.
+_SIZED_BY_CUDNN = dict.fromkeys(
+    (
+        "cudnn_batch_norm",
+        "_batch_norm_with_update",
+        "_batch_norm_no_update",
+        "_cudnn_rnn",
+        "_cudnn_rnn_backward",
+    ),
+    ("always",),
 )
-CUDA_UNPREDICTABLE = (
-    *_EVERYWHERE,
-    *("cudnn_batch_norm", "cudnn_batch_norm_backward", "_cudnn_rnn", "_cudnn_rnn_backward"),
-    *("diagonal_scatter", "select_scatter", "slice_scatter"),
-)
-CPU_UNPREDICTABLE = (
-    *_EVERYWHERE,
-    *("native_batch_norm", "_native_batch_norm_legit", "_native_batch_norm_legit_no_training"),
-    *("_batch_norm_no_update", "_embedding_bag", "_embedding_bag_forward_only"),
-)
-CPU_UNPREDICTABLE_IN_HALF = ("native_layer_norm", "native_group_norm")
+# It resizes its own state, which its meta kernel does not.
+_RESIZES_STATE = {"_fused_moving_avg_obs_fq_helper": ("always",)}
+MISPREDICTED_ON_CPU = mispredicted.CPU | _RESIZES_STATE
+MISPREDICTED_ON_CUDA = mispredicted.CUDA | _RESIZES_STATE | _SIZED_BY_CUDNN
 
 
 def probe(name: str, count: int | None = None) -> DeviceFacts:
@@ -58,8 +55,7 @@ def probe(name: str, count: int | None = None) -> DeviceFacts:
             "cpu",
             (Gpu("CPU (test mode)", psutil.virtual_memory().total, properties),) * (count or 1),
             torch.default_generator.get_state().numel(),
-            CPU_UNPREDICTABLE,
-            CPU_UNPREDICTABLE_IN_HALF,
+            MISPREDICTED_ON_CPU,
             fused_operations("CPU"),
         )
     if not torch.backends.cuda.is_built():
@@ -133,7 +129,7 @@ def _try_cuda(device: torch.device, count: int | None) -> DeviceFacts:
             "cuda",
             tuple(map(_describe, range(first, first + count))),
             torch.cuda.get_rng_state(first).numel(),
-            CUDA_UNPREDICTABLE,
+            MISPREDICTED_ON_CUDA,
             fused=fused_operations("CUDA"),
             cuda_version=torch.version.cuda or "0.0",
             cudnn_version=torch.backends.cudnn.version() if has_cudnn else None,

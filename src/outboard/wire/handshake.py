@@ -56,9 +56,9 @@ class DeviceFacts(msgspec.Struct, frozen=True):
     type: str  # "cuda" or "cpu"
     gpus: tuple[Gpu, ...]  # rgpu:0, rgpu:1 and so on.
     generator_state_bytes: int
-    # Operations whose results are not as predicted on this device. Their layouts are asked for.
-    mispredicted: tuple[str, ...] = ()
-    mispredicted_in_half: tuple[str, ...] = ()  # The same, but only for 16-bit floats.
+    # Operations whose results are not as predicted here, and for which inputs: "always", "half"
+    # if one is a 16-bit float, "permuted" if one is not contiguous.
+    mispredicted: dict[str, tuple[str, ...]] = {}
     # Composite operations that have a kernel of their own here, and so are sent whole.
     fused: tuple[str, ...] = ()
     cuda_version: str = "0.0"

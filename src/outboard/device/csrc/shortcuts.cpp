@@ -59,7 +59,8 @@ bool fill_through_mask(const Signature& signature, torch::jit::Stack& stack) {
   const bool is_common = dtype <= at::kBool || dtype == at::kBFloat16;
   if (arguments[3].toBool() || !is_common || dtype == at::kComplexHalf || value.dim() != 0 ||
       value.scalar_type() != dtype || value.device() != target.device() ||
-      value.is_alias_of(target) || at::has_internal_overlap(target) == at::MemOverlap::Yes)
+      value.is_alias_of(target) ||
+      (signature.writes && at::has_internal_overlap(target) == at::MemOverlap::Yes))
     return false;
   const at::Tensor mask = only_mask(target, arguments[1].toListRef());
   if (!mask.defined() || mask.is_alias_of(target)) return false;

@@ -5,7 +5,9 @@
 
 import contextlib
 import itertools
+import os
 import random
+import re
 import sys
 import warnings
 from typing import NamedTuple
@@ -25,7 +27,9 @@ LEFT_OUT = {
     "as_strided.partial_views",  # It reads outside its tensor, which `.to()` leaves behind.
     "sparse.mm.reduce",  # See test_sparse.py.
 }
-NEVER_RUNS = {"cpu": (), "stand-in": (), "cuda": ()}
+if rig.NATIVE == "cuda":
+    LEFT_OUT.add("to")  # Its samples depend on whether the process sees a GPU.
+    LEFT_OUT.add("_foreach_max")  # Its gradient takes another path, with reads, off CUDA.
 FIRST_ONLY = {"tensor_split"}  # PyTorch wants its other tensors on the CPU.
 aten = torch.ops.aten
 
@@ -128,7 +132,12 @@ OPERATIONS = {
 
 
 def chosen():
-    """All of them in a full run. Otherwise a seeded sample, and the known hard cases."""
+    """All of them in a full run. Otherwise a seeded sample, and the known hard cases.
+
+    TEST_OPERATIONS, a regular expression, names others.
+    """
+    if only := os.environ.get("TEST_OPERATIONS"):
+        return [name for name in OPERATIONS if re.fullmatch(only, name)]
     if rig.IS_FULL:
         return list(OPERATIONS)
     sample = random.Random(0).sample(sorted(OPERATIONS), len(OPERATIONS) // 8)
@@ -149,7 +158,7 @@ class Variant(NamedTuple):
 
 
 def variants(op):
-    yield from (Variant(dtype, "plain") for dtype in (*FLOATS, torch.int64))
+    yield from (Variant(dtype, "plain") for dtype in (*FLOATS, torch.int64, torch.complex64))
     yield from (Variant(torch.float32, way) for way in ("permuted", "inference", "frozen", "data"))
     yield from (Variant(dtype, "autocast") for dtype in FLOATS[:2])
     if op.supports_out:
@@ -159,9 +168,7 @@ def variants(op):
 def samples(op, variant):
     """Spread over all that the operation has, since neighbours are alike."""
     wants_gradients = (
-        op.supports_autograd
-        and variant.dtype.is_floating_point
-        and variant.way not in ("out", "inference")
+        op.supports_autograd and variant.dtype in FLOATS and variant.way not in ("out", "inference")
     )
     torch.manual_seed(0)
     random.seed(0)
@@ -170,6 +177,8 @@ def samples(op, variant):
         found += itertools.islice(
             op.sample_inputs("cpu", variant.dtype, requires_grad=wants_gradients), 100
         )
+    if op.full_name.startswith("meshgrid"):  # They come from a set, in no fixed order.
+        found.sort(key=lambda sample: sample.kwargs["indexing"])
     if variant.way in ("frozen", "data"):  # With one input, these are "plain" and "inference".
         found = [s for s in found if any(map(_needs_gradient, tree_leaves((s.args, s.kwargs))))]
     return found[:: max(len(found) // SAMPLES, 1)][:SAMPLES]
@@ -226,8 +235,7 @@ def prepare(op, sample, variant, device):
         )
         ends = [t.to_dense().abs().sum() for t in outputs if torch.is_tensor(t) and t.requires_grad]
         if ends and (starts := [t for t in inputs if t.requires_grad]):
-            with contextlib.suppress(NotImplementedError):  # It has no backward for this dtype.
-                outputs += torch.autograd.grad(ends, starts, materialize_grads=True)
+            outputs += torch.autograd.grad(ends, starts, materialize_grads=True)
         return outputs + inputs
 
     return run

@@ -259,7 +259,9 @@ def test_assigning_a_number_through_a_mask_can_be_captured():
         (lambda x: x @ x[:1], "inconsistent tensor size|size mismatch"),
         pytest.param(lambda x: x.to("rgpu:1"), "second GPU", marks=pytest.mark.two_devices),
         pytest.param(
-            lambda x: x.masked_fill(x > 0, x[0]), "aten::masked_fill.*test_captures.*synchroniz", marks=pytest.mark.cuda_server
+            lambda x: x.masked_fill(x > 0, x[0]),
+            "aten::masked_fill.*test_captures.*synchroniz",
+            marks=pytest.mark.cuda_server,
         ),
     ],
 )

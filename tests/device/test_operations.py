@@ -1,5 +1,6 @@
 """PyTorch's own operator database, on the device against the server's device itself."""
 
+import re
 import sys
 import warnings
 
@@ -13,6 +14,18 @@ from operator_database import Outcome
 NAMES = database.chosen()
 # These return uninitialised memory, or draw their numbers another way on any device but the CPU.
 SHAPE_ONLY = ("empty", "resize", *(("dropout", "attention") if rig.NATIVE == "cpu" else ()))
+MAY_NEVER_RUN = {
+    *("histogram", "histogramdd", "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"),
+    *("linalg.eig", "_batch_norm_no_update"),
+    *(("efficient_attention", "fused_dropout") if rig.NATIVE == "cpu" else ()),
+}
+# A small result is copied out of a larger storage, a constant is made, or an input is widened.
+A_FEW_MORE_LAUNCHES = re.compile(
+    r"fft\..*|lstm|sgn|renorm|ldexp|trace|mvlgamma.*|linalg.slogdet|sparse.sampled_addmm|_foreach_mm"
+    r"|nn.functional.(unfold|(linear|binary)_cross_entropy.*|(mse|smooth_l1|soft_margin)_loss)"
+)
+# Under autocast, their CUDA kernels do their own inner products in 16 bits. Ours keep float32.
+NOT_UNDER_AUTOCAST = ("pinverse", "linalg.pinv", "linalg.matrix_sqrth")
 TOLERANCES = {"torch.float16": 2e-2, "torch.bfloat16": 8e-2}
 
 
@@ -24,6 +37,16 @@ def native(tmp_path_factory):
     path = tmp_path_factory.mktemp("native") / "outcomes.pt"
     rig.output_of(rig.run([sys.executable, database.__file__, path, *NAMES], patience=3000))
     return torch.load(path, weights_only=False).get
+
+
+def assert_same_choices(name, key, ours, theirs):
+    mine, expected = ours.layouts, theirs.layouts
+    # An out= that must be resized becomes contiguous, and so does what is narrowed from float32.
+    if key[1] == "out" or (name.startswith("fft.") and key[0] == "torch.float16"):
+        mine, expected = ([layout[:2] for layout in layouts] for layouts in (mine, expected))
+    assert mine == expected, key
+    assert ours.launches <= theirs.launches + 6 * bool(A_FEW_MORE_LAUNCHES.fullmatch(name)), key
+    assert ours.synchronizations <= theirs.synchronizations, key
 
 
 def assert_same_values(name, dtype, ours, theirs):
@@ -41,16 +64,16 @@ def assert_same_values(name, dtype, ours, theirs):
 def test_an_operation_does_what_it_does_natively(native, name):
     # A sample that is refused natively says nothing of the device.
     expected = {key: row for key, row in native(name).items() if not isinstance(row[0], str)}
+    if name.startswith(NOT_UNDER_AUTOCAST):
+        expected = {key: row for key, row in expected.items() if key[1] != "autocast"}
     if not expected:
-        assert name in database.NEVER_RUNS[rig.DEVICE]
+        assert name in MAY_NEVER_RUN
         pytest.skip("no sample runs natively")
     for key, row in database.outcomes(name, "rgpu", expected).items():
         ours, theirs = Outcome(*row), Outcome(*expected[key])
         assert not isinstance(ours.layouts, str), (key, ours.layouts)
         if rig.NATIVE == "cuda":
-            assert ours.layouts == theirs.layouts, key
-            assert ours.launches <= theirs.launches, key
-            assert ours.synchronizations <= theirs.synchronizations, key
+            assert_same_choices(name, key, ours, theirs)
         if rig.HAS_VALUES:
             assert_same_values(name, key[0], ours.values, theirs.values)
 

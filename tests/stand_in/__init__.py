@@ -9,10 +9,10 @@ import ctypes
 import functools
 import hashlib
 import importlib.metadata
+import importlib.util
 import mmap
 import re
 import subprocess
-import sysconfig
 import tempfile
 from pathlib import Path
 
@@ -21,7 +21,7 @@ import platformdirs
 from elftools.elf.elffile import ELFFile
 
 SOURCES = Path(__file__).parent
-PACKAGES = Path(sysconfig.get_path("platlib"))
+PACKAGES = Path(importlib.util.find_spec("torch").origin).parent.parent
 # The runtime's wheel lacks the headers under crt/, and Triton's has them.
 INCLUDES = [
     PACKAGES / folder / "include"

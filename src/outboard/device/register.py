@@ -11,6 +11,7 @@ from outboard.device import (
     callbacks,
     captures,
     compiling,
+    extremes,
     local_gpu,
     profiling,
     progress,
@@ -54,6 +55,12 @@ def _register_kernels() -> None:
         core.register_operation(name, keyed_by_value)
     for name, kernel in PYTHON_KERNELS.items():
         _aten.impl(name, kernel, "PrivateUse1")
+    for name in extremes.NAMES:
+        op = getattr(torch.ops.aten, name).default
+        kernel = functools.partial(
+            extremes.reduce, op, torch.library.get_kernel(op, "AutogradPrivateUse1")
+        )
+        _aten.impl(name, kernel, "AutogradPrivateUse1", with_keyset=True)
     for name, kernel, key in sparse.kernels():
         _aten.impl(name, kernel, key)
     for name, signature in SCHEMAS.items():

@@ -11,8 +11,25 @@ from outboard.device import attention, cells, cudnn
 from outboard.device.core import core
 from outboard.wire.handshake import DeviceFacts
 
+_FOURIER = [
+    f"fft_{kind}fft{dims}" for kind in ("", "i", "r", "ir", "h", "ih") for dims in ("", "2", "n")
+]
+_WIDER = {
+    torch.float16: torch.float32,
+    torch.bfloat16: torch.float32,
+    torch.complex32: torch.complex64,
+}
+
 _library: torch.library.Library | None = None
 _routed_for: DeviceFacts | None = None
+
+
+def _fourier(op: Any, x: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
+    """PyTorch refuses 16-bit floats here for every device but CUDA."""
+    result = op.decompose(x.to(_WIDER.get(x.dtype, x.dtype)), *arguments, **keywords)
+    if x.dtype not in (torch.float16, torch.complex32):
+        return result
+    return result.to(torch.complex32 if result.is_complex() else torch.float16)
 
 
 def _overrides(device: DeviceFacts) -> dict[str, Callable[..., Any]]:
@@ -21,6 +38,8 @@ def _overrides(device: DeviceFacts) -> dict[str, Callable[..., Any]]:
     overrides: dict[str, Callable[..., Any]] = {
         "_scaled_dot_product_flash_attention_for_cpu": attention.flash_attention_on_cuda
     }
+    for name in _FOURIER:
+        overrides[name] = functools.partial(_fourier, getattr(torch.ops.aten, name).default)
     if device.cudnn_version:
         overrides["batch_norm"] = cudnn.batch_norm
         for cell in cudnn.RNN_MODES:

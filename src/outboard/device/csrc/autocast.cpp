@@ -52,6 +52,12 @@ void cast_and_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   op.callBoxed(stack);
 }
 
+void widen_last(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const c10::impl::ExcludeDispatchKeyGuard once(kAutocastKey);
+  stack->back() = at::autocast::cached_cast(at::kFloat, stack->back().toTensor(), kDeviceType);
+  op.callBoxed(stack);
+}
+
 void refuse_probabilities(const c10::OperatorHandle&, torch::jit::Stack*) {
   TORCH_CHECK(false,
               "torch.nn.functional.binary_cross_entropy and torch.nn.BCELoss are unsafe to "
@@ -83,6 +89,10 @@ void register_autocast() {
 #define OUTBOARD_WIDEST(...) OUTBOARD_CAST(Policy::kWidest, __VA_ARGS__)
   AT_FORALL_LOWER_PRECISION_FP(OUTBOARD_LOWER)
   AT_FORALL_FP32(OUTBOARD_FLOAT)
+  // CUDA's kernels for these call sum or pow, which autocast widens. A server has no autocast.
+  OUTBOARD_FLOAT(trace)
+  OUTBOARD_FLOAT(mvlgamma)
+  m.impl("ldexp.Tensor", torch::CppFunction::makeFromBoxedFunction<&widen_last>());
   AT_FORALL_FP32_SET_OPT_DTYPE(OUTBOARD_FLOAT_RESULT)
   AT_FORALL_PROMOTE(OUTBOARD_WIDEST)
   AT_FORALL_DIFFERENT_REDISPATCH_SIGNATURE(KERNEL_DIFFERENT_REDISPATCH_SIGNATURE_PRIVATEUSEONE)

@@ -1,0 +1,38 @@
+"""The gradient of a whole tensor's `max()`, `min()` or median, computed as it is on CUDA.
+
+For any other device, PyTorch's formula reads a value, and so would wait in every backward.
+"""
+
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+NAMES = ("max", "min", "median", "nanmedian")
+
+
+class _Extreme(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Any, x: torch.Tensor) -> Any:
+        value = op(x)
+        ctx.save_for_backward(x, value)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        x, value = ctx.saved_tensors
+        is_chosen = (x == value).logical_or_(x.isnan().logical_and_(value.isnan()))
+        return None, is_chosen * (gradient / is_chosen.sum())
+
+
+def reduce(op: Any, native: Any, keys: Any, x: torch.Tensor) -> Any:
+    """`native` is PyTorch's own kernel for autograd, which serves transforms and tracing."""
+    is_plain = not (
+        torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or keys.has(torch._C.DispatchKey.Python)
+        or forward_ad._current_level >= 0
+    )
+    if is_plain and x.requires_grad and torch.is_grad_enabled():
+        return _Extreme.apply(op, x)
+    return native.call_boxed(keys, x)

@@ -4,20 +4,47 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 PEER := .venv-peer
-# torchvision from PyPI does not load beside a CPU-only torch, so the libraries live apart.
-LIBRARIES := .venv-libraries
-LIBRARIES_TORCH ?= torch==2.14.1 torchvision==0.29.1
+# The stand-in GPU needs a CUDA build of torch, and torchvision from PyPI loads beside no other.
+SECOND := .venv-cuda
+SECOND_TORCH ?= torch==2.14.1 torchvision==0.29.1
+CUDA := $(if $(wildcard $(VENV)/lib/*/site-packages/torch/lib/libtorch_cuda.so),$(VENV),$(SECOND))
+PYTEST := -m pytest -n 3 --dist loadfile
+# What is particular to CUDA. `make test-stand-in` runs the rest of the device suite there too.
+CUDA_TESTS := $(patsubst %,tests/device/test_%.py,cuda_server cuda_routes captures operations)
+WHEELS ?= wheels
+WHEELS_PYTHON ?= 3.12
 
-.PHONY: demo test test-libraries lint docs benchmark
+.PHONY: demo test test-stand-in test-full test-gpu test-libraries wheels lint docs mispredicted \
+	benchmark on-stand-in benchmark-host
 
 demo: $(VENV)/.installed
 	$(BIN)/outboard run --local examples/train_gpt.py
 
+# The tests start hundreds of programs, each of which would compile the source where that is not kept.
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 3 --dist loadfile
+	$(BIN)/python -m compileall -q src
+	$(BIN)/python $(PYTEST)
+	$(MAKE) on-stand-in ARGS='$(PYTEST) $(CUDA_TESTS)'
 
-test-libraries: $(LIBRARIES)/.installed
-	$(LIBRARIES)/bin/python -m pytest tests/libraries/test_libraries.py
+test-stand-in: $(VENV)/.installed-dev
+	$(MAKE) on-stand-in ARGS='$(PYTEST) tests/device tests/examples'
+
+test-full: $(VENV)/.installed-dev
+	TEST_FULL=1 $(BIN)/python $(PYTEST)
+	TEST_FULL=1 $(MAKE) test-stand-in
+
+test-gpu:
+	$(PYTHON) tests/on_gpu.py --wheels '$(WHEELS)' $(PARTS)
+
+test-libraries: $(SECOND)/.installed-libraries
+	$(SECOND)/bin/python -m pytest tests/libraries/test_libraries.py
+
+# All that `make test-gpu` needs beside torch and NumPy, for a machine with no network.
+wheels: $(VENV)/.installed
+	$(BIN)/python -m pip download --dest '$(WHEELS)' --only-binary=:all: \
+		--python-version $(WHEELS_PYTHON) $(patsubst %,--platform manylinux_2_%_x86_64,17 27 28) \
+		filelock google-re2 msgspec nvidia-ml-py platformdirs psutil pyelftools rich typer \
+		expecttest hypothesis pytest
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -29,12 +56,30 @@ docs: $(VENV)/.installed
 	$(BIN)/python -m outboard.diagnose.page > docs/troubleshooting.md
 	$(BIN)/python -m outboard.shim.page > docs/shim-calls.md
 
+mispredicted: $(VENV)/.installed-dev
+	TEST_FULL=1 $(BIN)/python tests/find_mispredictions.py
+	TEST_FULL=1 $(MAKE) on-stand-in ARGS=tests/find_mispredictions.py
+	$(BIN)/ruff format src/outboard/server/mispredicted.py
+
 benchmark: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python -m pip install --quiet transformers matplotlib
-	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python --chart docs/link.svg
-	$(BIN)/python benchmarks/ranks.py
-	$(BIN)/python benchmarks/leases.py
-	$(BIN)/python benchmarks/shim.py
+	failed=0; \
+	$(MAKE) benchmark-host || failed=1; \
+	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python --chart docs/link.svg || failed=1; \
+	for name in ranks leases shim; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
+	exit $$failed
+
+benchmark-host: $(VENV)/.installed-dev
+	$(MAKE) on-stand-in ARGS=benchmarks/host.py
+
+# A make of its own runs this, because which Python has CUDA is known only once .venv exists.
+ifeq ($(shell uname),Linux)
+on-stand-in: $(CUDA)/.installed-dev
+	TEST_DEVICE=stand-in $(CUDA)/bin/python $(ARGS)
+else
+on-stand-in:
+	@echo "Skipped: the stand-in GPU needs Linux."
+endif
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "outboard needs Python 3.11 or later. Name one, as in: make PYTHON=python3.12")'
@@ -46,9 +91,13 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 	$(BIN)/python -m pip install '$(TORCH)' --editable '.[dev]'
 	touch $@
 
-$(LIBRARIES)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(LIBRARIES)
-	$(LIBRARIES)/bin/python -m pip install --no-compile $(LIBRARIES_TORCH) --editable '.[libraries]'
+$(SECOND)/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv $(SECOND)
+	$(SECOND)/bin/python -m pip install $(SECOND_TORCH) --editable '.[test]'
+	touch $@
+
+$(SECOND)/.installed-libraries: $(SECOND)/.installed-dev
+	$(SECOND)/bin/python -m pip install --no-compile $(SECOND_TORCH) --editable '.[libraries]'
 	touch $@
 
 # The peer has a package named rgpu too, so it needs an environment of its own.

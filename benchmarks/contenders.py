@@ -37,15 +37,20 @@ class Contender:
         self._relay.stdout.readline()
 
     def ask(self, method: str, *arguments: Any) -> Any:
-        self._client.stdin.write(json.dumps([method, *arguments]) + "\n")
-        self._client.stdin.flush()
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._client.stdin.fileno(), json.dumps([method, *arguments]).encode() + b"\n")
         line = self._client.stdout.readline()
         if not line:
-            raise SystemExit(f"The {self.name} client has exited.")
+            raise WorkloadFailed(f"the {self.name} client has exited")
         answer = json.loads(line)
         if "error" in answer:
             raise WorkloadFailed(answer["error"])
         return answer["value"]
+
+    def processes(self) -> list[int]:
+        """The ids of the client, and of its session if it has one."""
+        sessions = self._server.children() if self._server else []
+        return [self.ask("process"), *(session.pid for session in sessions)]
 
     def server_cpu_seconds(self) -> float:
         processes = [self._server, *self._server.children()] if self._server else []
@@ -74,13 +79,21 @@ def _wait_until_listening(server: psutil.Popen, port: int) -> None:
 
 
 @contextlib.contextmanager
-def start(name: str, python: str, device: str, relayed: bool = False) -> Iterator[Contender]:
+def start(
+    name: str,
+    python: str,
+    device: str,
+    relayed: bool = False,
+    under: dict[str, list[str]] | None = None,
+) -> Iterator[Contender]:
     """Start a client, and unless the name is "native", the server of the same environment.
 
-    The client named "alias" says cuda, and runs under `outboard run`.
+    The client named "alias" says cuda, and runs under `outboard run`. `under` has a command to put
+    before the "client" and the "server".
     """
     env = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
     env.pop("RGPU_OPSERVER", None)
+    under = under or {"client": [], "server": []}
     with contextlib.ExitStack() as stack:
         server = relay = None
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -89,7 +102,16 @@ def start(name: str, python: str, device: str, relayed: bool = False) -> Iterato
                 port = placeholder.getsockname()[1]
             env |= {"RGPU_OPSERVER": f"127.0.0.1:{port}", "RGPU_TOKEN": secrets.token_hex(16)}
             module = ["outboard", "serve"] if python == sys.executable else ["rgpu.server"]
-            command = [python, "-m", *module, "--device", device, "--port", str(port)]
+            command = [
+                *under["server"],
+                python,
+                "-m",
+                *module,
+                "--device",
+                device,
+                "--port",
+                str(port),
+            ]
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             server = stack.enter_context(_running(command, env, **quiet))
             _wait_until_listening(server, port)
@@ -97,8 +119,9 @@ def start(name: str, python: str, device: str, relayed: bool = False) -> Iterato
             command = [sys.executable, str(Path(__file__).with_name("relay.py")), str(port)]
             relay = stack.enter_context(_running(command, env, **pipes))
             env["RGPU_OPSERVER"] = relay.stdout.readline().strip()
-        command = [python, str(Path(__file__).with_name("worker.py")), "rgpu" if server else device]
+        worker = [*under["client"], python, str(Path(__file__).with_name("worker.py"))]
+        command = [*worker, "rgpu" if server else device]
         if name == "alias":
             run = [python, "-m", "outboard", "run", "--server", env["RGPU_OPSERVER"]]
-            command = [*run, command[1], "cuda"]
+            command = [*run, "--", *worker, "cuda"]
         yield Contender(name, stack.enter_context(_running(command, env, **pipes)), server, relay)

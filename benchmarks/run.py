@@ -6,7 +6,9 @@ is taken within each round. The exit code is 1 if a target is missed or a result
 
 import argparse
 import contextlib
+import importlib.util
 import math
+import shutil
 import statistics
 import subprocess
 import sys
@@ -14,18 +16,19 @@ import time
 from collections.abc import Sequence
 
 import bare_socket
+import instructions
 import links
 from contenders import PEER, Contender, WorkloadFailed, start
 from tables import Samples, Targets, column, print_row, ratios, spread
 from worker import TRANSFER_BYTES
 from workloads import WORKLOADS, Workload
 
+TOLERANCE = 1e-3  # Some of CUDA's kernels add in an order that changes from run to run.
 PEER_TARGET = 10
 PEER_TRANSFER_ROUNDS = 2  # Each takes it about 20 s.
 TRANSFER_TARGET = 0.5
 ALIAS_TARGET = 1.02
-ALIAS_PAIRS = 4
-ALIAS_STEPS = {"tiny-gpt": 10, "decoding": 10}  # In a sample.
+ALIAS_WORKLOADS = ("tiny-gpt", "decoding")
 MEMORY_STEPS = 2000
 SETTLE_SECONDS = 4  # The client keeps its upload buffers for a moment, for the next batch.
 MEMORY_ALLOWANCE_BYTES = 8 << 20  # What an allocator may wander by.
@@ -48,7 +51,7 @@ class Benchmark(Targets):
                     raise
                 print(f"{PEER} cannot run {name}: {error}", file=sys.stderr)
         native, ours = (results[contender] for contender in self.contenders[:2])
-        if not math.isclose(native, ours, rel_tol=1e-3):
+        if not math.isclose(native, ours, rel_tol=TOLERANCE):
             self.problems.append(f"{name} gave {ours} on outboard, and {native} natively.")
         samples: Samples = {contender.name: [] for contender in steps}
         for _ in range(self.options.rounds):
@@ -67,64 +70,80 @@ class Benchmark(Targets):
         measured = {}
         for name in names:
             workload = WORKLOADS[name]
-            samples = measured[name] = self.measure(name, workload)
-            ratio = ratios(samples, "outboard", "native")
-            lead = ratios(samples, PEER, "outboard") if PEER in samples else []
-            on_cpu = self.options.device == "cpu"
-            verdicts = []
-            if target := workload.cpu_target if on_cpu else workload.gpu_target:
-                is_met = statistics.median(ratio) <= target
-                verdicts.append(self.judge(name, f"≤ {target:.2f}", is_met))
-                if on_cpu and lead:
-                    is_met = statistics.median(lead) >= PEER_TARGET
-                    verdicts.append(self.judge(name, f"≥ {PEER_TARGET}", is_met))
-            if workload.memory_target and not on_cpu:
-                native, ours = (who.ask("peak_bytes") for who in self.contenders[:2])
-                target_text = f"peak memory {ours / native:.2f}, ≤ {workload.memory_target}"
-                verdicts.append(
-                    self.judge(name, target_text, ours <= native * workload.memory_target)
-                )
-            times = (spread(column(samples, who), 1e3) for who in ("native", "outboard"))
-            lead_text = spread(lead) if lead else "n/a"
-            print_row(workload.title, *times, spread(ratio), lead_text, "; ".join(verdicts))
+            if not importlib.util.find_spec(workload.needs_module):
+                print_row(workload.title, *[""] * 4, f"skipped: no {workload.needs_module}")
+                continue
+            try:
+                measured[name] = self.row(name, workload)
+            except WorkloadFailed as error:
+                self.fail_row(workload.title, error, len(head))
         self.costs(measured)
+
+    def row(self, name: str, workload: Workload) -> Samples:
+        samples = self.measure(name, workload)
+        ratio = ratios(samples, "outboard", "native")
+        lead = ratios(samples, PEER, "outboard") if PEER in samples else []
+        on_cpu = self.options.device == "cpu"
+        verdicts = []
+        if target := workload.cpu_target if on_cpu else workload.gpu_target:
+            is_met = statistics.median(ratio) <= target
+            verdicts.append(self.judge(name, f"≤ {target:.2f}", is_met))
+            if on_cpu and lead:
+                is_met = statistics.median(lead) >= PEER_TARGET
+                verdicts.append(self.judge(name, f"≥ {PEER_TARGET}", is_met))
+        if workload.memory_target and not on_cpu:
+            native, ours = (who.ask("peak_bytes") for who in self.contenders[:2])
+            target_text = f"peak memory {ours / native:.2f}, ≤ {workload.memory_target}"
+            verdicts.append(self.judge(name, target_text, ours <= native * workload.memory_target))
+        times = (spread(column(samples, who), 1e3) for who in ("native", "outboard"))
+        lead_text = spread(lead) if lead else "n/a"
+        print_row(workload.title, *times, spread(ratio), lead_text, "; ".join(verdicts))
+        return samples
 
     def costs(self, measured: dict[str, Samples]) -> None:
         head = ("Messages", "Waits", "Plan misses", "Bytes per message")
-        cpu = (f"{who} CPU, µs per message" for who in ("Native", "Client", "Server"))
+        # CUDA spins while it waits, so on a GPU these would hold the kernels' time. See host.py.
+        sides = (
+            {
+                "Native": ("native", "cpu"),
+                "Client": ("outboard", "cpu"),
+                "Server": ("outboard", "server_cpu"),
+            }
+            if self.options.device == "cpu"
+            else {}
+        )
+        cpu = (f"{side} CPU, µs per message" for side in sides)
         print_row("Step", *head, *cpu, is_head=True)
         for name, samples in measured.items():
             keys = ("messages", "waits", "plan_misses", "bytes_out")
             *counts, sent = (statistics.median(column(samples, "outboard", key)) for key in keys)
-            sides = (("native", "cpu"), ("outboard", "cpu"), ("outboard", "server_cpu"))
-            costs = (spread(column(samples, who, key), 1e6 / counts[0]) for who, key in sides)
+            costs = (
+                spread(column(samples, who, key), 1e6 / counts[0]) for who, key in sides.values()
+            )
             rounded = (f"{count:.0f}" for count in counts)
             print_row(WORKLOADS[name].title, *rounded, f"{sent / counts[0]:.1f}", *costs)
 
     def alias(self) -> None:
-        """A difference of 2% is less than two processes differ by, so take several of each."""
-        print_row("Step", "`cuda` under the alias ÷ `rgpu`", "Messages", "Target", is_head=True)
-        measured: dict[str, Samples] = {name: {"outboard": [], "alias": []} for name in ALIAS_STEPS}
-        for _ in range(ALIAS_PAIRS):
-            with (
-                start("outboard", sys.executable, self.options.device) as plain,
-                start("alias", sys.executable, self.options.device) as aliased,
-            ):
-                for name, samples in measured.items():
-                    if plain.ask("build", name) != aliased.ask("build", name):
-                        self.problems.append(f"{name} gave another result under the alias.")
-                    for number in range(2 * self.options.rounds):
-                        for who in (plain, aliased)[:: -1 if number % 2 else 1]:
-                            samples[who.name].append(who.ask("sample", ALIAS_STEPS[name]))
-        for name, samples in measured.items():
-            ratio = ratios(samples, "alias", "outboard")
-            counts = (statistics.median(column(samples, who, "messages")) for who in samples)
-            is_met = statistics.median(ratio) <= ALIAS_TARGET
-            verdict = self.judge(f"{name} under the alias", f"≤ {ALIAS_TARGET}", is_met)
+        """The alias is all on the client, and 2% is too little to time."""
+        if not shutil.which("valgrind"):
+            print("\nThe alias's cost is skipped: counting instructions needs valgrind.")
+            return
+        plain, aliased = (
+            instructions.count(who, ALIAS_WORKLOADS, self.options.device, with_server=False)
+            for who in ("outboard", "alias")
+        )
+        head = ("`rgpu`", "`cuda` under the alias", "Ratio", "Target")
+        print_row("Millions of the client's instructions in a step", *head, is_head=True)
+        for name in ALIAS_WORKLOADS:
+            [before], [after] = plain[name], aliased[name]
+            verdict = self.judge(
+                f"{name} under the alias", f"≤ {ALIAS_TARGET}", after <= before * ALIAS_TARGET
+            )
             print_row(
                 WORKLOADS[name].title,
-                spread(ratio),
-                " and ".join(f"{n:.0f}" for n in counts),
+                f"{before:.2f}",
+                f"{after:.2f}",
+                f"{after / before:.3f}",
                 verdict,
             )
 
@@ -191,7 +210,11 @@ def main() -> int:
     options = parser.parse_args()
     probe = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]
     options.device = options.device or ("cpu" if subprocess.call(probe) else "cuda")
-    heavy = [name for name, w in WORKLOADS.items() if w.is_heavy and options.device == "cpu"]
+    heavy = [
+        name
+        for name, w in WORKLOADS.items()
+        if (w.is_heavy or w.needs_cuda) and options.device == "cpu"
+    ]
     chosen = options.only or [name for name in choices if name not in heavy]
 
     print(f"Device {options.device}. Median (lowest–highest) of {options.rounds} rounds.")
@@ -215,8 +238,7 @@ def main() -> int:
         links.training(benchmark, options)
     if "start-up" in chosen:
         links.start_up(benchmark, options)
-    print("", *benchmark.problems, sep="\n")
-    return 1 if benchmark.problems else 0
+    return benchmark.finish()
 
 
 if __name__ == "__main__":

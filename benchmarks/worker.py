@@ -30,6 +30,8 @@ class Worker:
     def build(self, name: str) -> float:
         """Warm up, and return the result so far, which must be the same for every contender."""
         self.step = None
+        if self.device == "rgpu" and torch.rgpu.is_initialized() and not torch.rgpu.is_available():
+            __import__("rgpu").reset()  # An earlier row has lost the session.
         gc.collect()
         torch.manual_seed(0)
         self.step = WORKLOADS[name].build(self.device)
@@ -46,6 +48,9 @@ class Worker:
         totals = {"seconds": time.perf_counter() - start, "cpu": time.process_time() - cpu_start}
         totals |= {key: after[key] - before[key] for key in after if type(after[key]) is int}
         return {key: total / steps for key, total in totals.items()}
+
+    def process(self) -> int:
+        return os.getpid()
 
     def peak_bytes(self) -> int:
         """Return the most that the GPU holds during one more step."""

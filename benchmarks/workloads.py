@@ -30,9 +30,10 @@ def _training(
     read: bool = False,
     compiled: bool = False,
     bf16: bool = False,
+    captured: bool = False,
 ) -> Step:
     model, x, y = model.to(device), x.to(device), y.to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-4, capturable=captured)
 
     def forward() -> Tensor:
         return F.cross_entropy(model(x).flatten(0, -2), y.flatten())
@@ -54,7 +55,23 @@ def _training(
             loss.item()
         return loss
 
-    return step
+    return _replaying(step, device) if captured else step
+
+
+def _replaying(step: Step, device: str) -> Step:
+    api = torch.get_device_module(device)
+    with api.stream(api.Stream()):
+        step()
+    api.synchronize()
+    graph = api.CUDAGraph()
+    with api.graph(graph):
+        loss = step()
+
+    def replay(keeps_the_model: Step = step) -> Tensor:
+        graph.replay()
+        return loss
+
+    return replay
 
 
 def gpt(shape: Shape, batch: int, length: int, device: str, **how: bool) -> Step:
@@ -102,9 +119,9 @@ def decoding(device: str) -> Step:
 
 def generating(device: str) -> Step:
     """Greedy decoding as Hugging Face does it. Each call's cache has lengths that are new."""
-    from transformers import AutoModelForCausalLM
+    from transformers import GPT2Config, GPT2LMHeadModel
 
-    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").to(device)
+    model = GPT2LMHeadModel(GPT2Config(n_layer=6)).to(device).eval()  # As distilgpt2 is.
     lengths = itertools.cycle(range(8, 500, GENERATED_TOKENS))
     count = {"min_new_tokens": GENERATED_TOKENS, "max_new_tokens": GENERATED_TOKENS}
 
@@ -135,6 +152,8 @@ class Workload:
     gpu_target: float | None = None  # The most that outboard's time may be, as a share of native's.
     cpu_target: float | None = None
     is_heavy: bool = False  # A step takes a CPU seconds, so it runs there only when named.
+    needs_cuda: bool = False
+    needs_module: str = "torch"
     steps: int | None = None  # In a sample, for steps that differ. Otherwise time decides.
     with_peer: bool = True
     memory_target: float | None = None  # The most that its peak on a GPU may be, of native's.
@@ -157,6 +176,13 @@ WORKLOADS = {
     "fused-item": Workload(
         "GPT, fused attention, 8×64, `.item()`", partial(gpt, FUSED, 8, 64, read=True), 1.10
     ),
+    "fused-captured": Workload(
+        "GPT, fused attention, 8×64, replayed",
+        partial(gpt, FUSED, 8, 64, captured=True),
+        1.05,
+        needs_cuda=True,
+        with_peer=False,
+    ),
     "resnet18": Workload("ResNet-18, batch 64", resnet, 1.05, is_heavy=True),
     "decoding": Workload("Decoding, per token", decoding, steps=20),
     "small-ops": Workload("1,000 small additions", small_operations),
@@ -171,11 +197,12 @@ WORKLOADS = {
         with_peer=False,
     ),
     "generate": Workload(
-        f"distilgpt2 `generate`, {GENERATED_TOKENS} tokens",
+        f"GPT-2 of 6 layers, `generate`, {GENERATED_TOKENS} tokens",
         generating,
         1.25,
         1.25,
         steps=1,
+        needs_module="transformers",
         with_peer=False,
     ),
     "bf16": Workload(

@@ -181,7 +181,7 @@ def has_gpu():
 
 
 def assert_close(actual, expected, **options):
-    """As torch's, for tensors on any devices. With no values, shapes and dtypes must still agree."""
+    """As torch's, for tensors on any devices. With no values, shapes and dtypes must agree."""
     import torch
     from torch.utils._pytree import tree_map_only
 
@@ -189,6 +189,8 @@ def assert_close(actual, expected, **options):
         on_host = tensor.detach().cpu()
         return on_host if HAS_VALUES else torch.zeros_like(on_host)
 
+    if DEVICE == "cuda":  # It adds up in another order than the CPU.
+        options = {"rtol": 2e-3, "atol": 1e-4} | options
     torch.testing.assert_close(*tree_map_only(torch.Tensor, read, (actual, expected)), **options)
 
 

@@ -5,12 +5,8 @@ import rgpu
 import rig
 from proxy import Proxy
 
-# No server has these, so they fail late on any device. An index out of range would end a GPU's session.
-_library = torch.library.Library("tests", "DEF")
-_library.define("fail(Tensor x) -> Tensor")
-_library.define("fail_(Tensor(a!) x) -> ()")
-_library.impl("fail", torch.empty_like, "Meta")
-_library.impl("fail_", lambda x: None, "Meta")
+if rig.DEVICE == "cuda":
+    torch.backends.cudnn.allow_tf32 = False  # Results are compared with the CPU's.
 
 
 @pytest.fixture(autouse=True)

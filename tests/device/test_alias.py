@@ -24,7 +24,10 @@ def run(server):
     return run
 
 
-@pytest.mark.parametrize(("suite", "flags"), [("one_gpu", []), ("two_gpus", ["--gpus", "2"])])
+@pytest.mark.parametrize(
+    ("suite", "flags"),
+    [("one_gpu", []), pytest.param("two_gpus", ["--gpus", "2"], marks=pytest.mark.two_devices)],
+)
 def test_a_suite_written_for_cuda_passes(run, tmp_path, suite, flags):
     shutil.copy(HERE / "cuda_suites" / f"{suite}.py", tmp_path)
     shutil.copy(rig.ROOT / "tests/data/saved-on-cuda.pt", tmp_path)
@@ -38,6 +41,7 @@ def test_a_suite_written_for_cuda_passes(run, tmp_path, suite, flags):
         "--tb=short",
         f"{suite}.py",
         cwd=tmp_path,
+        PYTHONPATH=HERE.parent,
     )
     assert done.returncode == 0 and "skipped" not in done.stdout, done.stdout + done.stderr
 
@@ -70,12 +74,13 @@ def test_the_alias_can_be_turned_off_even_inside_another_run(run, server):
     source = "import torch; print(torch.cuda.is_available(), hasattr(torch, 'rgpu'))"
     inner = [*rig.OUTBOARD, "run", "--server", server.address, "--no-cuda-alias"]
     done = run("--", *inner, "--", sys.executable, "-c", source)
-    assert rig.output_of(done) == f"{rig.has_gpu()} False"
+    assert rig.output_of(done) == f"{rig.has_gpu() or rig.DEVICE == 'stand-in'} False"
 
 
 def test_more_gpus_than_the_server_has_are_refused(run):
-    done = run("--gpus", "3", "--", sys.executable, "-c", PROBE)
-    assert done.returncode == 1 and "--gpus 3, and the server offers 2" in done.stderr
+    count = rig.device_count()
+    done = run("--gpus", count + 1, "--", sys.executable, "-c", PROBE)
+    assert done.returncode == 1 and f"{count + 1}, and the server offers {count}" in done.stderr
 
 
 def test_a_local_test_server_has_the_gpus_that_are_asked_for():

@@ -43,7 +43,7 @@ def test_values_and_gradients_are_those_of_casting_by_hand():
         automatic = layer(x).softmax(1)
     manual = F.linear(x.to(HALF), layer.weight.to(HALF), layer.bias.to(HALF)).float().softmax(1)
     gradients = [torch.autograd.grad(y[:, 0].sum(), layer.weight)[0] for y in (automatic, manual)]
-    assert torch.equal(automatic, manual) and torch.equal(*gradients)
+    rig.assert_close((automatic, gradients[0]), (manual, gradients[1]), rtol=0, atol=0)
     assert gradients[0].dtype == FLOAT
 
 
@@ -67,7 +67,9 @@ def test_code_that_names_cuda_sees_and_turns_off_ours():
     layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True).to("rgpu").eval()
     with torch.autocast("rgpu", dtype=HALF), torch.no_grad():
         assert torch.is_autocast_enabled() and torch.get_autocast_dtype("cuda") == HALF
-        assert layer(torch.ones(1, 3, 8, device="rgpu", dtype=HALF)).isfinite().all()
+        assert rig.holds(
+            layer(torch.ones(1, 3, 8, device="rgpu", dtype=HALF)).isfinite().all(), True
+        )
         with torch.autocast("cuda", enabled=False):
             assert (x @ x).dtype == FLOAT
         assert (x @ x).dtype == HALF
@@ -75,6 +77,7 @@ def test_code_that_names_cuda_sees_and_turns_off_ours():
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.values
 def test_the_scaler_skips_a_step_that_overflows(fused):
     weight = nn.Parameter(torch.ones(2, 2, device="rgpu"))
     optimizer = torch.optim.SGD([weight], lr=0.25, fused=fused)
@@ -96,4 +99,4 @@ def test_a_recurrent_layer_trains_under_autocast(cell):
     with torch.autocast("rgpu", dtype=HALF):
         output = layer(x)[0]
     output.sum().backward()
-    torch.testing.assert_close(output.float(), layer(x)[0], atol=0.03, rtol=0.03)
+    rig.assert_close(output.float(), layer(x)[0], atol=0.03, rtol=0.03)

@@ -76,10 +76,11 @@ def test_a_client_that_outruns_a_stalled_server_waits_for_it(own_server):
     finally:
         session.resume()
     pusher.join()
-    assert total.min().item() == total.max().item() == sum(range(100))
+    assert rig.holds(torch.stack(total.aminmax()), [sum(range(100))] * 2)
 
 
 @pytest.mark.parametrize("count", [1, 3000])
+@pytest.mark.cpu_server
 def test_unread_work_runs_and_del_frees_with_no_further_call(own_server, count):
     [session] = own_server.sessions()
     before = rig.megabytes(session)
@@ -91,6 +92,7 @@ def test_unread_work_runs_and_del_frees_with_no_further_call(own_server, count):
     assert last[0].item() == 1
 
 
+@pytest.mark.values
 def test_1200_megabytes_go_there_and_back():
     data = torch.arange(300 << 20, dtype=torch.int32)
     assert torch.equal(data.to("rgpu").add_(1).cpu().sub_(1), data)

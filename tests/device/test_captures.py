@@ -322,10 +322,10 @@ def test_a_resized_tensor_ends_the_graphs_that_use_it():
 
 
 def test_a_replay_on_a_failed_input_gives_no_value_until_the_input_is_mended():
-    x, log, other = numbers(1, 2), numbers(0, 0), numbers(5)
+    x, log, other = numbers(1.0, 2.0), numbers(0.0, 0.0), numbers(5)
     graph, y = captured(lambda: (log.copy_(x), x.clone())[1])
     place = f"{__file__}:{inspect.currentframe().f_lineno + 1}"
-    x.copy_(torch.ops.tests.fail(x))
+    x.copy_(x & x)
     graph.replay()
     for written in (y, log, y):
         with pytest.raises(rgpu.RemoteError, match=place):

@@ -59,9 +59,9 @@ def test_a_step_trains_as_on_the_cpu_for_one_message_per_graph(options):
             gradients = torch.autograd.grad(loss, [*model.parameters()], one)
         expected = reference(x)
         wanted = torch.autograd.grad(expected, [*reference.parameters()])
-        torch.testing.assert_close(on_cpu([loss, gradients]), [expected, wanted])
+        rig.assert_close(on_cpu([loss, gradients]), [expected, wanted])
     assert (added["messages"], added["waits"], added["plan_misses"]) == (2, 0, 0)
-    torch.testing.assert_close(on_cpu(model.state_dict()), reference.state_dict())
+    rig.assert_close(on_cpu(model.state_dict()), reference.state_dict())
 
 
 def test_plain_compile_uses_the_server_and_follows_changing_shapes():
@@ -76,7 +76,7 @@ def test_plain_compile_uses_the_server_and_follows_changing_shapes():
         with rig.counting() as added:
             result = compiled(placed)
         assert added["messages"] == 1
-        torch.testing.assert_close(result.cpu(), function(x))
+        rig.assert_close(result.cpu(), function(x))
 
 
 def with_a_graph_break(x, y):
@@ -122,7 +122,8 @@ def under_autocast(x, y):
 @pytest.mark.parametrize(
     "function",
     [
-        *(with_a_graph_break, through_the_cpu, by_strides, with_data_dependent_sizes),
+        *(with_a_graph_break, through_the_cpu, by_strides),
+        pytest.param(with_data_dependent_sizes, marks=pytest.mark.values),
         *(with_a_condition, with_complex_numbers, with_checkpointing, with_several_results),
         under_autocast,
     ],
@@ -132,11 +133,10 @@ def test_values_and_gradients_agree_with_the_cpu(function, dynamic):
     compiled = torch.compile(function, backend=EAGER, dynamic=dynamic)
     for _ in range(3):
         inputs = torch.randn(2, 4, 4).unbind()
-        torch.testing.assert_close(
-            outcome(compiled, inputs, "rgpu"), outcome(function, inputs, "cpu")
-        )
+        rig.assert_close(outcome(compiled, inputs, "rgpu"), outcome(function, inputs, "cpu"))
 
 
+@pytest.mark.values
 def test_mutated_inputs_and_aliased_results_behave_as_without_compiling():
     def function(x, y):
         x[1:].add_(y.sum())
@@ -155,13 +155,15 @@ def test_mutated_inputs_and_aliased_results_behave_as_without_compiling():
     assert run(torch.compile(function, backend=EAGER), "rgpu") == run(function, "cpu")
 
 
+@pytest.mark.two_devices
 def test_a_graph_may_span_devices_or_have_no_input():
     function = torch.compile(
         lambda: torch.arange(3, device="rgpu:1").to("rgpu:0") * 2, backend=EAGER
     )
-    assert function().tolist() == [0, 2, 4] and function().device.index == 0
+    assert rig.holds(function(), [0, 2, 4]) and function().device.index == 0
 
 
+@pytest.mark.values
 def test_dropout_differs_between_calls_and_repeats_with_the_seed():
     compiled, x = torch.compile(F.dropout, backend=EAGER), torch.ones(64, device="rgpu")
     draws = []
@@ -178,32 +180,34 @@ def test_checkpointed_dropout_has_the_right_gradients():
     x = torch.ones(64, device="rgpu", requires_grad=True)
     out = compiled(x)
     out.sum().backward()
-    assert torch.equal(x.grad, out)
+    rig.assert_close(x.grad, out)
 
 
+@pytest.mark.cpu_server
 def test_a_failure_inside_a_graph_names_the_line_and_gives_no_value():
     compiled = torch.compile(lambda x, index: x[index] + 1, backend=EAGER)
     x = torch.ones(3, device="rgpu")
     result = compiled(x, torch.tensor([7], device="rgpu"))
     with pytest.raises(IndexError, match=r"test_compile.py:\d+ failed.*out of bounds"):
         result.cpu()
-    assert compiled(x, torch.tensor([0], device="rgpu")).item() == 2
+    assert rig.holds(compiled(x, torch.tensor([0], device="rgpu")), [2])
 
 
 def test_a_compiled_function_works_in_a_new_session(own_server):
     compiled = torch.compile(lambda x: x + 1, backend=EAGER)
     for _ in range(2):
-        assert compiled(torch.ones(1, device="rgpu")).item() == 2
+        assert rig.holds(compiled(torch.ones(1, device="rgpu")), [2])
         rgpu.reset()
         gc.collect()
 
 
+@pytest.mark.cpu_server
 def test_a_server_with_no_compiler_runs_the_graph_and_says_so(connect, tmp_path):
     with rig.serving(CXX="/nonexistent", TORCHINDUCTOR_CACHE_DIR=tmp_path) as server:
         connect(server.address)
         with pytest.warns(UserWarning, match="Inductor failed there"):
             result = torch.compile(lambda x: x * 2 + 1)(torch.ones(2, device="rgpu"))
-        assert result.tolist() == [3, 3]
+        assert rig.holds(result, [3, 3])
         rgpu.reset()
 
 

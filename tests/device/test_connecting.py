@@ -16,7 +16,7 @@ from outboard.wire.handshake import Hello
 FIRST_USE = """
     import torch, outboard, rgpu
     try:
-        print(torch.ones(2, device="rgpu").sum().item())
+        print(torch.tensor(2.0).to("rgpu").item())
     except outboard.OutboardError as error:
         print(error)
 """
@@ -90,7 +90,7 @@ def test_another_torch_is_refused_unless_allowed():
     source = """
         import torch, rgpu
         from outboard.device import operations
-        x = torch.ones(2, device="rgpu")
+        x = torch.ones(2).to("rgpu")
         operations.schema_digest = lambda schema: 0  # As if the next operation had changed.
         try:
             x.flip(0).cpu()

@@ -1,4 +1,4 @@
-"""The paths that only a CUDA server takes: on a real GPU if there is one, and on a stand-in."""
+"""The paths that only a CUDA server takes: their values on a CPU, and against CUDA itself."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ import torch
 import rig
 
 HERE = Path(__file__).parent
-NODES_ON_THE_STAND_IN = {
+NODES_ON_THE_CPU = {
     "attention_with_a_mask": "ScaledDotProductEfficientAttention",
     "attention_in_half_with_an_odd_width": "ScaledDotProductFlashAttentionBackward",
     "attention_in_bfloat16": "ScaledDotProductFlashAttentionBackward",
@@ -32,39 +32,40 @@ def both_results(folder, server, native_device):
 
 
 @pytest.fixture(scope="module")
-def on_stand_in(tmp_path_factory):
-    with rig.serving(command=[sys.executable, HERE / "stand_in_server.py", "serve"]) as server:
-        return both_results(tmp_path_factory.mktemp("stand-in"), server, "cpu")
+def on_cpu(tmp_path_factory):
+    command = [sys.executable, HERE / "cuda_on_cpu_server.py", "serve"]
+    with rig.serving(command=command, device="cpu") as server:
+        return both_results(tmp_path_factory.mktemp("cpu"), server, "cpu")
 
 
 @pytest.fixture(scope="module")
-def on_gpu(tmp_path_factory):
-    with rig.serving(device="cuda") as server:
-        return both_results(tmp_path_factory.mktemp("gpu"), server, "cuda")
+def on_cuda(server, tmp_path_factory):
+    return both_results(tmp_path_factory.mktemp("cuda"), server, "cuda")
 
 
 def assert_same_numbers(ours, native):
     tolerance = 1e-4 if ours[0].dtype == torch.float32 else 3e-2
-    torch.testing.assert_close(ours, native, rtol=tolerance, atol=tolerance)
+    rig.assert_close(ours, native, rtol=tolerance, atol=tolerance)
 
 
-@pytest.mark.parametrize(("name", "node"), NODES_ON_THE_STAND_IN.items())
-def test_a_stand_in_is_sent_cudas_kernels(on_stand_in, name, node):
-    ours, native = (results[name] for results in on_stand_in)
+@pytest.mark.cpu_server
+@pytest.mark.parametrize(("name", "node"), NODES_ON_THE_CPU.items())
+def test_the_arguments_sent_to_cudas_kernels_give_the_right_values(on_cpu, name, node):
+    ours, native = (results[name] for results in on_cpu)
     assert ours[0].startswith(node)
     assert_same_numbers(ours[1], native[1])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", NODES_ON_THE_STAND_IN)
-def test_a_gpu_runs_the_kernels_that_it_runs_natively(on_gpu, name):
-    ours, native = (results[name] for results in on_gpu)
+@pytest.mark.cuda_server
+@pytest.mark.parametrize("name", NODES_ON_THE_CPU)
+def test_cuda_runs_the_kernels_that_it_runs_natively(on_cuda, name):
+    ours, native = (results[name] for results in on_cuda)
     assert ours[0] == native[0]
     assert_same_numbers(ours[1], native[1])
 
 
-@pytest.mark.gpu
-def test_a_gpu_follows_seeds_and_settings_and_reports_its_memory():
+@pytest.mark.cuda_server
+def test_cuda_follows_seeds_and_settings_and_reports_its_memory(server):
     source = """
         import sys, torch
         device = sys.argv[1]
@@ -78,6 +79,6 @@ def test_a_gpu_follows_seeds_and_settings_and_reports_its_memory():
             torch.set_float32_matmul_precision(precision)
             print(torch.nn.functional.dropout(x @ x).double().sum().item())
     """
-    with rig.serving(device="cuda") as server:
-        ours = rig.output_of(rig.python(source, "rgpu", RGPU_OPSERVER=server.address))
-    assert ours == rig.output_of(rig.python(source, "cuda"))
+    with rig.reading_zeros():
+        ours, native = (rig.output_of(rig.python(source, device)) for device in ("rgpu", "cuda"))
+    assert ours == native

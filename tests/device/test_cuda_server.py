@@ -69,7 +69,8 @@ def test_pinned_memory_leaves_this_machines_own_gpu_alone(server, alias):
             x = torch.ones(2).to("rgpu").to("cpu", non_blocking=True)
             storage = torch.ones(2).untyped_storage().pin_memory()
             made = [x, torch.empty(2, pin_memory=True), torch.rand(2, pin_memory=True), storage]
-            print(all(each.is_pinned() for each in made), torch._C._cuda_hasPrimaryContext(0), flush=True)
+            is_pinned = all(each.is_pinned() for each in made)
+            print(is_pinned, torch._C._cuda_hasPrimaryContext(0), flush=True)
         make()
         if os.fork() == 0:
             make()

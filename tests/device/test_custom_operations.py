@@ -12,6 +12,7 @@ x = torch.tensor([1.0, -2]).to("rgpu")
 """
 
 
+@pytest.mark.values
 def test_imported_operations_run_on_the_server():
     source = """
 x.requires_grad_()

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import rgpu
+import rig
 
 
 def next_line():
@@ -14,9 +15,17 @@ def next_line():
 
 
 def beyond():
+    """On a GPU, such an index ends the session."""
     return torch.tensor([0, 99]).to("rgpu")
 
 
+def failed(*sizes):
+    """Only the server finds that no device has a kernel for `&` of floats."""
+    x = torch.ones(sizes, device="rgpu")
+    return x & x
+
+
+@pytest.mark.cpu_server
 def test_a_late_error_names_the_operation_and_the_line_and_keeps_its_type():
     table, index = torch.nn.Embedding(4, 2).to("rgpu"), beyond()
     place = next_line()
@@ -29,16 +38,17 @@ def test_a_late_error_names_the_operation_and_the_line_and_keeps_its_type():
 
 
 def test_the_line_is_known_long_after():
-    x, index = torch.ones(4, device="rgpu"), beyond()
+    x = torch.ones(4, device="rgpu")
     place = next_line()
-    x.index_select(0, index)
+    x.bitwise_and(x)
     for _ in range(80_000):
         x.neg()
     with pytest.raises(rgpu.RemoteError, match=place):
         x.cpu()
-    assert x.tolist() == [1] * 4
+    assert rig.holds(x, [1] * 4)
 
 
+@pytest.mark.cpu_server
 def test_an_error_in_backward_names_the_forward_line():
     x, index = torch.ones(4, device="rgpu", requires_grad=True), beyond() * 0
     place = next_line()
@@ -61,10 +71,10 @@ def test_an_error_in_backward_names_the_forward_line():
     ],
 )
 def test_what_depends_on_a_failure_raises_at_every_read(read):
-    failed = torch.ones(4, device="rgpu").index_select(0, beyond())
+    x = failed(2)
     for _ in range(2):
-        with pytest.raises(rgpu.RemoteError, match="index_select"):
-            read(failed)
+        with pytest.raises(rgpu.RemoteError, match="bitwise_and"):
+            read(x)
 
 
 @pytest.mark.parametrize(
@@ -79,7 +89,7 @@ def test_what_depends_on_a_failure_raises_at_every_read(read):
 @pytest.mark.parametrize("size", [4, 100_000])
 def test_a_failed_write_is_cured_only_by_overwriting_all_of_it(overwrite, size):
     x = torch.zeros(size, device="rgpu")
-    x.index_add_(0, beyond() * size, torch.ones(2, device="rgpu"))
+    x[1:].bitwise_and_(torch.ones(1, device="rgpu"))
     for spoil in (
         lambda: None,
         lambda: overwrite(x[:2]),
@@ -87,16 +97,16 @@ def test_a_failed_write_is_cured_only_by_overwriting_all_of_it(overwrite, size):
         lambda: x.copy_(x + 1),
     ):
         spoil()
-        with pytest.raises(rgpu.RemoteError, match="index_add_"):
+        with pytest.raises(rgpu.RemoteError, match="bitwise_and_"):
             x[:2].cpu()
     overwrite(x)
-    assert x.sum().item() == size
+    assert rig.holds(x.sum(), size)
 
 
 def test_batch_norms_statistics_do_not_survive_a_failed_input():
     norm = torch.nn.BatchNorm1d(3).to("rgpu")
     norm(torch.ones(2, 3, device="rgpu"))
-    norm(torch.ones(4, 3, device="rgpu").index_select(0, beyond()))
+    norm(failed(2, 3))
     for _ in range(2):
         with pytest.raises(rgpu.RemoteError):
             norm.running_mean.cpu()
@@ -111,7 +121,12 @@ def test_batch_norms_statistics_do_not_survive_a_failed_input():
         (lambda x: x.sum(5), IndexError, "Dimension out of range"),
         (lambda x: x + torch.ones(3), RuntimeError, "rgpu:0 and cpu"),
         (lambda x: torch.tensor(1.0).add_(x[0, 0]), RuntimeError, "rgpu:0 and cpu"),
-        (lambda x: torch.linalg.cholesky(-x[:, :2]), torch.linalg.LinAlgError, "positive-definite"),
+        pytest.param(
+            lambda x: torch.linalg.cholesky(-x[:, :2]),
+            torch.linalg.LinAlgError,
+            "positive-definite",
+            marks=pytest.mark.values,
+        ),
         (lambda x: x.new_empty(2**58), torch.OutOfMemoryError, "out of memory"),
         (lambda x: torch.cat([x, x], out=x), RuntimeError, "also an input"),
     ],
@@ -120,14 +135,14 @@ def test_a_mistake_raises_at_the_call_and_harms_nothing(mistake, kind, words):
     x = torch.ones(2, 3, device="rgpu")
     with pytest.raises(kind, match=words):
         mistake(x)
-    assert x.tolist() == [[1] * 3] * 2
+    assert rig.holds(x, [[1] * 3] * 2)
 
 
 def test_several_unseen_failures_are_raised_as_one():
     x = torch.ones(4, device="rgpu")
-    x.index_select(0, beyond())
-    x.gather(0, beyond())
-    with pytest.raises(rgpu.RemoteError, match=r"(?s)^aten::index_select.*1 more.*aten::gather"):
+    x.bitwise_and(x)
+    x.bitwise_or(x)
+    with pytest.raises(rgpu.RemoteError, match=r"(?s)^aten::bitwise_and.*1 more.*bitwise_or"):
         torch.rgpu.synchronize()
 
 

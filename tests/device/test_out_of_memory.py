@@ -2,7 +2,6 @@
 
 import copy
 
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -15,9 +14,8 @@ LIMIT_BYTES = 200 << 20
 
 @pytest.fixture(scope="module")
 def small_server():
-    with rig.serving(
-        "--memory-fraction", str(LIMIT_BYTES / psutil.virtual_memory().total)
-    ) as server:
+    total_bytes = torch.rgpu.get_device_properties().total_memory
+    with rig.serving("--memory-fraction", str(LIMIT_BYTES / total_bytes)) as server:
         yield server
 
 
@@ -66,10 +64,8 @@ def test_halving_the_batch_finds_a_size_that_fits_with_the_weights_unharmed(name
     for is_remote, text in failures:
         assert is_remote and "CUDA out of memory." in text and f"{__file__}:" in text
     step(reference, data[:batch])
-    torch.testing.assert_close(
-        *(list(m.parameters()) for m in (model, reference)), check_device=False
-    )
-    assert all(buffer.isfinite().all() for buffer in model.buffers())
+    rig.assert_close(*(list(m.parameters()) for m in (model, reference)))
+    assert all(rig.holds(buffer.isfinite().all(), True) for buffer in model.buffers())
 
 
 def test_a_workspace_that_does_not_fit_is_raised_before_the_optimizer_writes():
@@ -78,7 +74,7 @@ def test_a_workspace_that_does_not_fit_is_raised_before_the_optimizer_writes():
     with pytest.raises(torch.OutOfMemoryError, match="aten::sum"):
         (weight * ballast.sum()).backward()  # The kernel first copies all of it to 64 bits.
         torch.optim.SGD([weight], lr=1).step()
-    assert weight.item() == 1
+    assert rig.holds(weight, [1])
 
 
 def test_steps_that_repeat_a_peak_near_the_limit_never_wait():
@@ -107,4 +103,4 @@ def test_an_allocation_over_the_limit_raises_at_the_call(allocate):
     x = torch.ones(1, device="rgpu")
     with pytest.raises(torch.OutOfMemoryError):
         allocate(x)
-    assert x.tolist() == [1]
+    assert rig.holds(x, [1])

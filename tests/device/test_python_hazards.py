@@ -13,7 +13,7 @@ import rgpu
 import rig
 from proxy import Proxy
 
-BAD_INDEX = "import torch, rgpu; torch.ones(2, device='rgpu')[torch.tensor([9])]"
+FAILS_LATE = "import torch, rgpu; x = torch.ones(2, device='rgpu'); x & x"
 
 
 def press_ctrl_c():
@@ -27,10 +27,10 @@ def test_ctrl_c_in_an_upload_leaves_no_half_written_value(proxy):
     proxy.after("up", 20 << 20, press_ctrl_c)
     with pytest.raises(KeyboardInterrupt):
         target.copy_(data)
-    assert kept.tolist() == [1, 1]
+    assert rig.holds(kept, [1, 1])
     with pytest.raises(rgpu.RemoteError, match="interrupted halfway"):
         target[0].item()
-    assert target.copy_(data).min().item() == 1
+    assert rig.holds(target.copy_(data).min(), 1)
 
 
 def test_ctrl_c_in_a_download_stops_it_and_its_writing(proxy):
@@ -40,10 +40,11 @@ def test_ctrl_c_in_a_download_stops_it_and_its_writing(proxy):
         with pytest.raises(KeyboardInterrupt):
             target.copy_(source)
         target.zero_()
-        assert source[-1].item() == 1
+        assert rig.holds(source[-1], 1)
     assert not target.any() and added["bytes_in"] < source.nbytes / 2
 
 
+@pytest.mark.values
 def test_ctrl_c_at_any_moment_leaves_the_session_usable():
     # In a process of its own, because an interrupt could also land in pytest's code.
     source = """
@@ -71,6 +72,7 @@ def test_ctrl_c_at_any_moment_leaves_the_session_usable():
     assert int(rig.output_of(rig.python(source))) > 250
 
 
+@pytest.mark.values
 def test_ctrl_c_waits_for_the_imports_that_the_first_operation_sets_off():
     source = """
         import signal, sys, torch, rgpu
@@ -89,6 +91,7 @@ def test_ctrl_c_waits_for_the_imports_that_the_first_operation_sets_off():
     assert rig.output_of(rig.python(source)) == "True [2, 1, 0]"
 
 
+@pytest.mark.values
 def test_several_threads_use_the_device_at_once(proxy):
     shared, start = torch.zeros(1, device="rgpu"), threading.Barrier(4)
 
@@ -107,9 +110,10 @@ def test_several_threads_use_the_device_at_once(proxy):
     proxy.after("up", 20 << 20, proxy.cut)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert shared.item() == 4 * 59 and proxy.traps_sprung == 1
+    assert rig.holds(shared, 4 * 59) and proxy.traps_sprung == 1
 
 
+@pytest.mark.values
 def test_a_forked_child_has_its_own_session_and_not_its_parents_tensors():
     source = """
         import os, sys, torch, rgpu
@@ -135,7 +139,7 @@ def test_a_forked_child_has_its_own_session_and_not_its_parents_tensors():
 def test_a_multiprocessing_worker_ends_its_session_and_reports_its_failure():
     source = f"""
         import multiprocessing, rgpu
-        for job in ("import torch; torch.ones(1, device='rgpu')", {BAD_INDEX!r}):
+        for job in ("import torch; torch.ones(1, device='rgpu')", {FAILS_LATE!r}):
             worker = multiprocessing.get_context("fork").Process(target=exec, args=(job,))
             worker.start()
             worker.join()
@@ -148,11 +152,12 @@ def test_a_multiprocessing_worker_ends_its_session_and_reports_its_failure():
 
 @pytest.mark.parametrize(("ending", "code"), [("", 1), ("; raise SystemExit(3)", 3)])
 def test_an_error_that_nobody_read_is_printed_and_fails_the_program(ending, code):
-    done = rig.python(f"{BAD_INDEX}; print('done'){ending}")
+    done = rig.python(f"{FAILS_LATE}; print('done'){ending}")
     assert (done.returncode, done.stdout) == (code, "done\n")
-    assert "aten::index.Tensor at <string>:1 failed" in done.stderr
+    assert "aten::bitwise_and.Tensor at <string>:1 failed" in done.stderr
 
 
+@pytest.mark.values
 def test_exit_handlers_can_use_the_device():
     source = """
         import atexit
@@ -201,7 +206,7 @@ def test_work_that_is_not_confirmed_at_exit_is_named(fault, code, refuses_thread
 
 def test_blocking_mode_raises_at_the_call(server, connect):
     connect(server.address, RGPU_BLOCKING=1)
-    x, index = torch.zeros(2, device="rgpu"), torch.tensor([9]).to("rgpu")
-    with pytest.raises(rgpu.RemoteError, match="index_select"):
-        x.index_select(0, index)
-    assert x.tolist() == [0, 0]
+    x = torch.zeros(2, device="rgpu")
+    with pytest.raises(rgpu.RemoteError, match="bitwise_and"):
+        x & x
+    assert rig.holds(x, [0, 0])

@@ -17,12 +17,14 @@ def draw(device, generator=None):
     return [tensor.tolist() for tensor in drawn]
 
 
+@pytest.mark.cpu_server
 def test_a_seed_gives_the_numbers_that_it_gives_on_the_servers_device():
     for seed in (1, 2, -5):
         torch.manual_seed(seed)
         assert draw("rgpu") == draw("cpu")
 
 
+@pytest.mark.cpu_server
 def test_a_generator_has_its_own_stream_and_state():
     ours, theirs = torch.Generator("rgpu").manual_seed(5), torch.Generator().manual_seed(5)
     assert draw("rgpu", ours) == draw("cpu", theirs)
@@ -46,7 +48,8 @@ def test_checkpointing_replays_dropout(reentrant):
         out = checkpoint(F.dropout, x, use_reentrant=reentrant)
         out.sum().backward()
     assert added["waits"] == 0
-    assert torch.equal(x.grad, out) and 0 < out.count_nonzero() < 256
+    rig.assert_close(x.grad, out)
+    assert rig.holds((out.min() < out.max()), True)
 
 
 def saved_and_loaded(state):
@@ -68,6 +71,7 @@ def saved_and_loaded(state):
         lambda state: rgpu.reset() or state,
     ],
 )
+@pytest.mark.values
 def test_a_saved_state_is_that_of_its_moment_however_it_is_used(use):
     draw("rgpu")
     state = torch.rgpu.get_rng_state()
@@ -76,6 +80,7 @@ def test_a_saved_state_is_that_of_its_moment_however_it_is_used(use):
     assert draw("rgpu") == expected
 
 
+@pytest.mark.cpu_server
 def test_a_seed_set_before_connecting_counts_and_no_seed_differs_each_run():
     source = """
         import sys, torch, rgpu

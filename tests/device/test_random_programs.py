@@ -1,5 +1,6 @@
 """Random programs of views, in-place operations, frees, reads and cuts agree with the CPU."""
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -25,6 +26,7 @@ UPDATES = [
 ]
 
 
+@pytest.mark.values
 def test_random_programs_agree_with_the_cpu(proxy):
     class Program(RuleBasedStateMachine):
         """Each value is a pair: the tensor on the CPU, and on the device. Integers stay exact."""

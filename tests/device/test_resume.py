@@ -32,6 +32,7 @@ def train(before_each_round):
     return [parameter.tolist() for parameter in model.parameters()]
 
 
+@pytest.mark.values
 def test_twenty_cuts_leave_the_weights_bit_identical_and_each_is_told_once(proxy, capfd):
     dice = random.Random(0)
 
@@ -55,11 +56,12 @@ def test_cuts_in_a_large_transfer_lose_nothing(proxy, way):
     data = pattern(200)
     proxy.after(way, 45_000_001, cut_and_set_again)
     there = data.to("rgpu")
-    assert torch.equal(there, pattern(200, "rgpu")) and torch.equal(there.cpu(), data)
+    assert rig.holds((there == pattern(200, "rgpu")).all(), True) and torch.equal(there.cpu(), data)
     assert proxy.traps_sprung == 3
 
 
 @pytest.mark.parametrize("size", [1, 1 << 20])
+@pytest.mark.values
 def test_a_reply_that_was_lost_holds_the_value_from_when_it_was_asked_for(proxy, size):
     x = torch.zeros(size, device="rgpu")
     proxy.go_silent("down")
@@ -75,10 +77,10 @@ def test_a_reply_that_was_lost_holds_the_value_from_when_it_was_asked_for(proxy,
 
 
 def test_a_failure_that_was_lost_in_a_cut_still_names_its_line(proxy):
-    x, index = torch.ones(2, device="rgpu"), torch.tensor([9]).to("rgpu")
+    x = torch.ones(2, device="rgpu")
     proxy.after("down", 40, proxy.cut)
-    x.index_select(0, index)
-    with pytest.raises(rgpu.RemoteError, match=f"index_select at {__file__}:"):
+    x & x
+    with pytest.raises(rgpu.RemoteError, match=f"bitwise_and.Tensor at {__file__}:"):
         torch.rgpu.synchronize()
     assert proxy.traps_sprung == 1
 
@@ -92,7 +94,7 @@ def test_work_goes_on_through_an_outage(proxy, server, capfd):
     said = []
     rig.wait_until(lambda: said.append(capfd.readouterr().err) or "Reconnecting" in "".join(said))
     proxy.server_port = server.port
-    assert total.item() == 100
+    assert rig.holds(total, [100])
     assert "".join([*said, capfd.readouterr().err]).count("rgpu:") == 1
 
 
@@ -101,7 +103,7 @@ def test_a_silent_link_is_replaced(proxy, ways):
     x = torch.ones(4, device="rgpu")
     torch.rgpu.synchronize()
     proxy.go_silent(*ways)
-    assert x.add_(1).sum().item() == 8 and proxy.connections == 2
+    assert rig.holds(x.add_(1).sum(), 8) and proxy.connections == 2
 
 
 def test_a_slow_link_costs_only_the_waits(proxy):
@@ -110,10 +112,11 @@ def test_a_slow_link_costs_only_the_waits(proxy):
     with rig.counting() as added:
         for _ in range(2000):
             total += torch.ones(1).to("rgpu")
-        assert total.item() == 2000
+        assert rig.holds(total, [2000])
     assert (added["waits"], added["stalls"], proxy.connections) == (1, 0, 1)
 
 
+@pytest.mark.cpu_server
 def test_a_long_kernel_and_a_paused_client_are_not_a_dead_link(connect):
     paused = """
         import torch, rgpu
@@ -132,7 +135,7 @@ def test_a_long_kernel_and_a_paused_client_are_not_a_dead_link(connect):
         connect(server.address)
         client.suspend()
         x, start = torch.ones(1, device="rgpu"), time.monotonic()
-        assert torch._masked_scale(x, x.byte(), 14).item() == 1
+        assert rig.holds(torch._masked_scale(x, x.byte(), 14), [1])
         assert time.monotonic() - start > 13  # Longer than the silence that a link may keep.
         client.stdin.write("\n")
         client.stdin.flush()

@@ -10,6 +10,7 @@ import rig
 
 
 @pytest.mark.parametrize("kind", [torch.rgpu.Event, torch.Event])
+@pytest.mark.values
 def test_events_time_the_servers_work_and_recording_does_not_wait(kind):
     x = torch.ones(700, 700, device="rgpu")
     x @ x
@@ -50,7 +51,7 @@ def test_work_on_streams_keeps_its_order_and_makes_no_waits():
         main.wait_event(side.record_event())
         (y + 1).sum().backward()
     assert added["waits"] == 0 and torch.rgpu.current_stream() == torch.rgpu.default_stream()
-    assert x.grad.tolist() == [2] * 4 and side.query()
+    assert rig.holds(x.grad, [2] * 4) and side.query()
 
 
 @pytest.mark.parametrize("api", [torch.rgpu, torch.accelerator])
@@ -80,6 +81,7 @@ def test_pinned_memory_and_non_blocking_copies_keep_their_values():
     assert source.is_pinned() and back.tolist() == [0, 1, 2, 3, 4]
 
 
+@pytest.mark.values
 def test_the_profiler_gives_each_operations_time_on_the_server_for_a_few_waits():
     x = torch.ones(500, 500, device="rgpu")
     activities = [ProfilerActivity.CPU, ProfilerActivity.PrivateUse1]
@@ -91,6 +93,7 @@ def test_the_profiler_gives_each_operations_time_on_the_server_for_a_few_waits()
     assert times["aten::mm"] > times["aten::neg"] > 0 and added["waits"] <= 3
 
 
+@pytest.mark.cpu_server
 def test_backward_on_a_local_gpu_is_explained():
     source = """
         import torch, rgpu
@@ -101,11 +104,11 @@ def test_backward_on_a_local_gpu_is_explained():
             x = torch.ones(2, device="cuda", requires_grad=True)
             (x * 2).sum().backward()
     """
-    last_line = rig.python(source).stderr.splitlines()[-1]
+    last_line = rig.python(source, CUDA_VISIBLE_DEVICES="").stderr.splitlines()[-1]
     assert "one accelerator in a process" in last_line and "separate processes" in last_line
 
 
-@pytest.mark.gpu
+@pytest.mark.cuda_server
 def test_backward_on_a_real_local_gpu_is_explained():
     source = "import torch, rgpu; (torch.ones(2).cuda().requires_grad_() * 2).sum().backward()"
     assert "separate processes" in rig.python(source).stderr.splitlines()[-1]

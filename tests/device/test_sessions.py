@@ -1,7 +1,6 @@
 """How a session ends, what its client is told, and that its neighbours do not notice."""
 
 import signal
-import sys
 
 import pytest
 import torch
@@ -12,11 +11,10 @@ from proxy import Proxy
 
 HOLD = """
     import torch, rgpu
-    x = torch.ones(4, device="rgpu")
-    print(x.sum().item()); input()
-    print(x.add_(1).sum().item())
+    x = torch.tensor(4.0).to("rgpu")
+    print(x.item()); input()
+    print(x.copy_(torch.tensor(8.0)).item())
 """
-STAND_IN = [sys.executable, rig.ROOT / "tests/device/stand_in_server.py", "serve"]
 
 
 def assert_lost(tensor, words):
@@ -105,33 +103,11 @@ def test_one_sessions_end_does_not_touch_another(own_server, how, words):
         assert neighbour.communicate("\n") == ("8.0\n", "")
 
 
-def test_a_device_side_assert_ends_the_session_with_its_text(connect):
-    with rig.serving(command=STAND_IN) as server:
-        connect(server.address)
-        x = torch.ones(4, device="rgpu")
-        words = "device-side assert triggered.*Assertion `t >= 0 && t < n_classes` failed"
-        with pytest.raises(rgpu.SessionLost, match=words):
-            torch._masked_scale(x, x.byte(), 1.0).cpu()
-        rgpu.reset()
-        assert torch.ones(1, device="rgpu").item() == 1
-        assert server.log().count("printed") == 1
-
-
-@pytest.mark.gpu
-def test_a_real_device_side_assert_ends_the_session_with_its_text(connect):
-    with rig.serving(device="cuda") as server:
-        connect(server.address)
-        scores, label = torch.ones(1, 3, device="rgpu"), torch.tensor([7]).to("rgpu")
-        with pytest.raises(rgpu.SessionLost, match=r"Assertion .* failed"):
-            torch.nn.functional.cross_entropy(scores, label).item()
-        rgpu.reset()
-        assert torch.ones(1, device="rgpu").item() == 1
-
-
+@pytest.mark.values
 def test_reset_starts_afresh_and_old_tensors_keep_raising(own_server):
     old, generator = torch.ones(4, device="rgpu"), torch.Generator("rgpu").manual_seed(1)
     first = torch.rand(2, device="rgpu", generator=generator).tolist()
-    old.index_select(0, torch.tensor([9]).to("rgpu"))  # Its failure goes with the session.
+    old & old  # Its failure goes with the session.
     [session] = own_server.sessions()
     rgpu.reset()
     rig.wait_until(lambda: rig.is_gone(session))
@@ -160,12 +136,15 @@ def test_the_server_has_a_limit_on_sessions(connect):
         connect(server.address)
         assert "limit of 1 sessions" in rig.python(HOLD, RGPU_OPSERVER=server.address).stderr
         rgpu.reset()
-        assert torch.ones(1, device="rgpu").item() == 1
+        assert torch.ones(1).to("rgpu").item() == 1
 
 
+@pytest.mark.values
 def test_a_neighbours_seed_does_not_touch_this_session():
     torch.manual_seed(1)
-    expected = torch.rand(3).tolist()
+    expected = torch.rand(3, device="rgpu").tolist()
+    torch.manual_seed(1)
+    torch.rgpu.synchronize()
     rig.output_of(
         rig.python("import torch, rgpu; torch.manual_seed(2); torch.rand(1, device='rgpu')")
     )

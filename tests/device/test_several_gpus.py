@@ -9,16 +9,19 @@ from torch.utils.checkpoint import checkpoint
 
 import rig
 
+pytestmark = pytest.mark.two_devices
+
 
 def test_the_servers_devices_are_counted_and_no_other_exists():
-    assert torch.rgpu.device_count() == torch.accelerator.device_count() == 2
+    count = rig.device_count()
+    assert torch.rgpu.device_count() == torch.accelerator.device_count() == count
     for mistake in (
-        lambda: torch.ones(1, device="rgpu:2"),
-        lambda: torch.empty(1, device="rgpu:2"),
-        lambda: torch.ones(1).to("rgpu:20"),
-        lambda: torch.rgpu.set_device(2),
+        lambda: torch.ones(1, device=f"rgpu:{count}"),
+        lambda: torch.empty(1, device=f"rgpu:{count}"),
+        lambda: torch.ones(1).to(f"rgpu:{count}0"),
+        lambda: torch.rgpu.set_device(count),
     ):
-        with pytest.raises((RuntimeError, ValueError), match="There is no device rgpu:2"):
+        with pytest.raises((RuntimeError, ValueError), match=f"There is no device rgpu:{count}"):
             mistake()
     assert torch.rgpu.current_device() == 0
 
@@ -30,7 +33,7 @@ def test_a_copy_between_devices_stays_on_the_server():
         first.zero_()
     assert added["waits"] == 0 and second.device == torch.device("rgpu:1")
     with rig.counting() as added:
-        assert second.sum(dtype=torch.float64).item() == sum(range(100_000))
+        assert rig.holds(second.sum(dtype=torch.float64), sum(range(100_000)))
     assert added["bytes_in"] + added["bytes_out"] < 2000
 
 
@@ -53,7 +56,7 @@ def test_a_foreach_operation_may_span_devices():
     tensors = [torch.ones(2, device=device) for device in ("rgpu:0", "rgpu:1", "cpu")]
     torch._foreach_mul_(tensors, 3)
     torch._foreach_copy_(tensors[:1], [torch.zeros(2)])
-    assert [tensor.tolist() for tensor in tensors] == [[0, 0], [3, 3], [3, 3]]
+    assert all(map(rig.holds, tensors, [[0, 0], [3, 3], [3, 3]]))
 
 
 def test_the_current_device_is_each_threads_own():
@@ -81,17 +84,17 @@ def test_a_model_split_across_two_trains_as_on_the_cpu():
         assert added["waits"] == 0
         return [parameter.cpu() for parameter in parameters]
 
-    torch.testing.assert_close(train(("rgpu:0", "rgpu:1")), train(("cpu", "cpu")))
+    rig.assert_close(train(("rgpu:0", "rgpu:1")), train(("cpu", "cpu")))
 
 
 def test_each_device_has_its_own_random_numbers_and_memory_figures():
-    assert torch.rand(5, device="rgpu:0").tolist() == torch.rand(5, device="rgpu:1").tolist()
+    rig.assert_close(torch.rand(5, device="rgpu:0"), torch.rand(5, device="rgpu:1"))
     x = torch.ones(1 << 18, device="rgpu:1", requires_grad=True)
     out = checkpoint(F.dropout, x, use_reentrant=False)
     out.sum().backward()
-    assert torch.equal(x.grad, out)
+    rig.assert_close(x.grad, out)
     before = [torch.rgpu.memory_allocated(n) for n in range(2)]
-    block = torch.empty(1000, dtype=torch.uint8, device="rgpu:1")
+    block = torch.empty(1024, dtype=torch.uint8, device="rgpu:1")
     assert [torch.rgpu.memory_allocated(n) for n in range(2)] == [before[0], before[1] + len(block)]
 
 

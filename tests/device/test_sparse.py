@@ -10,6 +10,9 @@ import rig
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse")
 
 
+LAST = f"rgpu:{rig.device_count() - 1}"
+
+
 def uncoalesced(device):
     indices, values = torch.tensor([[0, 2, 0], [1, 2, 1]]), torch.tensor([1.0, 2.0, 3.0])
     return torch.sparse_coo_tensor(indices, values, (3, 3), device=device)
@@ -49,18 +52,20 @@ def saved_and_loaded(tensor):
         lambda s, d: torch.autograd.grad((s @ d.requires_grad_()).sum(), d)[0],
     ],
 )
+@pytest.mark.values
 def test_a_sparse_operation_agrees_with_the_cpu(call):
     ours, theirs = (
         call(uncoalesced(device), torch.arange(9.0).view(3, 3).to(device))
-        for device in ("rgpu:1", "cpu")
+        for device in (LAST, "cpu")
     )
-    assert ours.device == torch.device("rgpu:1") and ours.layout == theirs.layout
-    torch.testing.assert_close(ours.cpu().to_dense(), theirs.to_dense())
-    torch.testing.assert_close(ours.to_dense().cpu(), theirs.to_dense())
+    assert ours.device == torch.device(LAST) and ours.layout == theirs.layout
+    rig.assert_close(ours.cpu().to_dense(), theirs.to_dense())
+    rig.assert_close(ours.to_dense().cpu(), theirs.to_dense())
 
 
 @pytest.mark.parametrize("layer", [nn.Embedding, nn.EmbeddingBag])
 @pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.SparseAdam, torch.optim.Adagrad])
+@pytest.mark.values
 def test_an_embedding_trains_on_sparse_gradients(layer, kind):
     def train(device):
         torch.manual_seed(0)
@@ -74,7 +79,7 @@ def test_an_embedding_trains_on_sparse_gradients(layer, kind):
         assert table.weight.grad.is_sparse
         return table.weight.cpu()
 
-    torch.testing.assert_close(train("rgpu"), train("cpu"))
+    rig.assert_close(train("rgpu"), train("cpu"))
 
 
 def test_sgd_on_sparse_gradients_makes_no_waits():
@@ -91,6 +96,7 @@ def test_a_failure_names_the_operation():
         uncoalesced("rgpu") + torch.ones(2, 2, device="rgpu").to_sparse()
 
 
+@pytest.mark.cpu_server
 def test_the_gradient_of_a_sparse_maximum_is_refused_by_name():
     dense = torch.ones(3, 3, device="rgpu", requires_grad=True)
     sparse = uncoalesced("rgpu").to_sparse_csr()

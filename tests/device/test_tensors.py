@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch import nn
 
-from rig import counting
+import rig
+from rig import counting, holds
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -25,7 +26,7 @@ def like_cpu(program):
         torch.manual_seed(0)
         for actual, wanted in zip(program("rgpu"), expected, strict=True):
             assert type(actual) in (torch.Tensor, nn.Parameter) and actual.device.type == "rgpu"
-            torch.testing.assert_close(actual.cpu(), wanted, equal_nan=True)
+            rig.assert_close(actual, wanted, equal_nan=True)
 
     return test
 
@@ -38,15 +39,15 @@ def grid(device):
 def test_every_common_dtype_goes_there_and_back(dtype):
     x = (torch.arange(6) % 3).to(dtype)
     there = x.to("rgpu")
-    assert torch.equal((there * there + there).cpu(), x * x + x)
-    assert there[2].item() == x[2].item() and type(there[2].item()) is type(x[2].item())
-    assert torch.equal(there.to(torch.complex128).cpu(), x.to(torch.complex128))
+    rig.assert_close(there * there + there, x * x + x, rtol=0, atol=0)
+    assert holds(there[2], x[2].item()) and type(there[2].item()) is type(x[2].item())
+    rig.assert_close(there.to(torch.complex128), x.to(torch.complex128), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("dtype", [torch.uint16, torch.uint64, torch.float8_e4m3fn], ids=str)
 def test_storage_only_dtypes_are_stored(dtype):
     x = torch.arange(4).to(dtype)
-    assert x.to("rgpu").clone().float().tolist() == [0, 1, 2, 3]
+    assert holds(x.to("rgpu").clone().float(), [0, 1, 2, 3])
 
 
 @like_cpu
@@ -130,6 +131,7 @@ def test_one_plan_serves_shared_and_distinct_arguments(device):
     return torch.add(a, a, out=a).clone(), torch.add(a, b, out=grid(device)), a, b
 
 
+@pytest.mark.values
 @like_cpu
 def test_shapes_that_depend_on_data(device):
     results = []
@@ -139,6 +141,7 @@ def test_shapes_that_depend_on_data(device):
     return results
 
 
+@pytest.mark.values
 @like_cpu
 def test_out_arguments_are_resized(device):
     x = torch.randn(4, 5).to(device)
@@ -168,6 +171,7 @@ def test_forward_mode_gradients(device):
     return torch.func.jvp(lambda a: (a * constant).sin() / a, (x,), (tangent,))
 
 
+@pytest.mark.values
 @like_cpu
 def test_transformer_layers_in_evaluation_take_fast_paths_of_their_own(device):
     layer = nn.TransformerEncoderLayer(8, 2, batch_first=True)
@@ -179,6 +183,7 @@ def test_transformer_layers_in_evaluation_take_fast_paths_of_their_own(device):
     return encoded[~is_padding], *attended
 
 
+@pytest.mark.values
 @like_cpu
 def test_an_operation_that_resizes_its_own_state(device):
     switch = torch.ones(1, dtype=torch.int64, device=device)
@@ -194,7 +199,7 @@ def test_an_operation_that_resizes_its_own_state(device):
 def test_gradients_cross_between_the_host_and_the_device():
     x = torch.tensor([1.0, 2.0], requires_grad=True)
     (x.to("rgpu").square().cpu() * 3).sum().backward()
-    assert x.grad.tolist() == [6, 12]
+    assert holds(x.grad, [6, 12])
 
 
 @pytest.mark.parametrize("inference", [False, True])
@@ -215,16 +220,17 @@ def test_assigning_data_shares_memory():
     weight, other = nn.Parameter(torch.zeros(2)), torch.ones(3, device="rgpu")
     weight.data = other
     other += 1
-    assert weight.tolist() == [2, 2, 2]
+    assert holds(weight, [2, 2, 2])
 
 
 def test_a_deep_copy_is_separate_and_keeps_its_own_aliases():
     base = grid("rgpu")
     copied, row = copy.deepcopy([base, base[1]])
     row.zero_()
-    assert copied[1].sum().item() == 0 and base[1].sum().item() == 51
+    assert holds(copied[1].sum(), 0) and holds(base[1].sum(), 51)
 
 
+@pytest.mark.values
 def test_printing():
     x = torch.tensor([1.5, -2.0], device="rgpu")
     assert repr(x) == "tensor([ 1.5000, -2.0000], device='rgpu:0')"
@@ -259,9 +265,9 @@ def test_views_send_nothing():
 def test_factories_follow_the_device_that_they_are_given():
     there, here = grid("rgpu"), grid("cpu")
     assert torch.equal(torch.ones_like(there, device="cpu"), torch.ones(4, 6))
-    assert here.new_full((2,), 3, device="rgpu").tolist() == [3, 3]
+    assert holds(here.new_full((2,), 3, device="rgpu"), [3, 3])
     with torch.device("rgpu"):
-        assert (torch.ones(7) * torch.tensor(2.0)).tolist() == [2] * 7
+        assert holds((torch.ones(7) * torch.tensor(2.0)), [2] * 7)
 
 
 def test_the_default_dtype_reaches_the_server():
@@ -269,7 +275,7 @@ def test_the_default_dtype_reaches_the_server():
     try:
         for dtype in (torch.float32, torch.float64, torch.float32):
             torch.set_default_dtype(dtype)
-            assert (whole / 3).item() == torch.tensor(1 / 3, dtype=dtype).item()
+            assert holds(whole / 3, torch.tensor([1 / 3], dtype=dtype).tolist())
     finally:
         torch.set_default_dtype(torch.float32)
 
@@ -286,8 +292,10 @@ def test_deterministic_mode_reaches_the_server():
 
 def test_the_device_module():
     api = torch.rgpu
-    assert api.is_available() and api.device_count() == 2
-    assert api.get_device_name() == api.get_device_name("rgpu:0") == "CPU (test mode)"
+    count = rig.device_count()
+    assert api.is_available() and api.device_count() == count
+    assert api.get_device_name() == api.get_device_name("rgpu:0")
+    assert (api.get_device_name() == "CPU (test mode)") == (rig.DEVICE == "cpu")
     gc.collect()
     api.reset_peak_memory_stats()
     before = api.memory_allocated()
@@ -296,7 +304,7 @@ def test_the_device_module():
     del block
     api.empty_cache()
     assert (api.memory_allocated(), api.max_memory_allocated()) == (before, before + (4 << 20))
-    with pytest.raises(ValueError, match="no device rgpu:2"):
-        api.synchronize(2)
-    with pytest.raises(RuntimeError, match="no device rgpu:2"):
-        torch.zeros(1, device="rgpu:2")
+    with pytest.raises(ValueError, match=f"no device rgpu:{count}"):
+        api.synchronize(count)
+    with pytest.raises(RuntimeError, match=f"no device rgpu:{count}"):
+        torch.zeros(1, device=f"rgpu:{count}")

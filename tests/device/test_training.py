@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from rig import counting
+from rig import assert_close, counting, holds
 
 
 class Recurrent(nn.Module):
@@ -63,9 +63,7 @@ def test_training_matches_the_cpu_and_after_the_first_step_never_waits(model, op
     with counting() as later:
         losses += [step(number) for number in range(2, 6)]
     assert second["waits"] == later["waits"] == later["plan_misses"] == 0
-    torch.testing.assert_close(
-        (losses, remote.state_dict()), (expected, reference.state_dict()), check_device=False
-    )
+    assert_close((losses, remote.state_dict()), (expected, reference.state_dict()))
 
 
 def test_an_optimizer_step_is_a_few_messages_however_many_parameters():
@@ -101,7 +99,7 @@ def test_decoding_waits_only_to_read_each_token():
     with counting() as added:
         keys = decode(warm, 20)
     assert added["waits"] == 20
-    torch.testing.assert_close(keys.cpu(), decode(start, 21))
+    assert_close(keys, decode(start, 21))
 
 
 def test_evicted_plans_are_made_again():
@@ -112,7 +110,7 @@ def test_evicted_plans_are_made_again():
             for size in range(1, 5001):
                 total += x[:size].neg()[-1]
         assert added["plan_misses"] > 4096  # The cache holds 4,096.
-    assert total.item() == -10_000
+    assert holds(total, -10_000)
 
 
 def test_a_data_loader_with_workers_and_pinned_memory():
@@ -120,4 +118,4 @@ def test_a_data_loader_with_workers_and_pinned_memory():
     loader = torch.utils.data.DataLoader(torch.arange(8), 2, num_workers=2, pin_memory=True)
     batches = list(loader)
     assert all(batch.is_pinned() for batch in batches)
-    assert sum(batch.to("rgpu", non_blocking=True) for batch in batches).tolist() == [12, 16]
+    assert holds(sum(batch.to("rgpu", non_blocking=True) for batch in batches), [12, 16])

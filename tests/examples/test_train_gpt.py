@@ -10,19 +10,31 @@ SCRIPT = rig.ROOT / "examples/train_gpt.py"
 TEXT = "Ünïcode, and a second line:\nthe quick brown fox jumps over the lazy dog.\n" * 3
 
 
-def train(folder, device, **variables):
+def train(folder, device):
     command = [sys.executable, SCRIPT, "--device", device, "--steps", 12]
-    printed = rig.output_of(rig.run(command, cwd=folder, **variables))
+    printed = rig.output_of(rig.run(command, cwd=folder))
     return torch.load(folder / "gpt.pt", map_location="cpu")["losses"], printed
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_it_learns_as_on_the_servers_own_device(tmp_path, device):
-    with rig.serving(device=device) as server:
-        losses, printed = train(tmp_path, "rgpu", RGPU_OPSERVER=server.address)
-    assert losses == pytest.approx(train(tmp_path, device)[0], rel=1e-4)
+@pytest.mark.values
+def test_it_learns_as_on_the_servers_own_device(tmp_path):
+    losses, printed = train(tmp_path, "rgpu")
+    assert losses == pytest.approx(train(tmp_path, rig.NATIVE)[0], rel=1e-4)
     assert losses[-1] < losses[0] - 1
     assert len(printed.partition("A sample:")[2]) > 300
+
+
+@pytest.mark.cuda_server
+@pytest.mark.parametrize("device", ["rgpu", "cuda"])
+def test_it_runs_to_its_end_on_cuda(tmp_path, device):
+    local = [*rig.OUTBOARD, "run", "--local", "--device", "cuda"]
+    launches = rig.panel().launches
+    with rig.reading_zeros():
+        done = rig.run([*local, SCRIPT, "--device", device, "--steps", 200], cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert len(done.stdout.partition("A sample:")[2]) > 300
+    assert len(torch.load(tmp_path / "gpt.pt", map_location="cpu")["losses"]) == 200
+    assert rig.HAS_VALUES or rig.panel().launches - launches > 200 * 50
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])

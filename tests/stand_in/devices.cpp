@@ -190,6 +190,8 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 
 CUresult cuInit(unsigned) { return CUresult(initialize()); }
 CUresult cuDriverGetVersion(int* version) { return CUresult(cudaDriverGetVersion(version)); }
+// NVIDIA's profiler asks for the driver's private tables, and goes without when it is refused.
+CUresult cuGetExportTable(const void**, const CUuuid*) { return CUDA_ERROR_NOT_SUPPORTED; }
 CUresult cuDeviceGetCount(int* count) { return CUresult(cudaGetDeviceCount(count)); }
 CUresult cuDeviceGet(CUdevice* device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 CUresult cuCtxGetDevice(CUdevice* device) { return *device = current_device, CUDA_SUCCESS; }

@@ -5,6 +5,8 @@ import copy
 import torch
 from torch import nn
 
+from rig import assert_close
+
 
 def test_tensors_go_to_the_gpu_that_is_named_or_current():
     x = torch.ones(1, device="cuda:1")
@@ -26,4 +28,4 @@ def test_data_parallel_gives_the_gradients_of_one_model():
         each(x).square().sum().backward()
     assert sorted(seen) == [(0, 3), (1, 2)]
     for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad.cpu(), theirs.grad)
+        assert_close(ours.grad, theirs.grad)

@@ -1,16 +1,14 @@
-"""A CPU server that stands in for a CUDA one: it has cuDNN's and the attention kernels.
+"""A CPU server that says it is a CUDA one, and has cuDNN's and the attention kernels.
 
-They are CPU arithmetic behind CUDA's schemas, with CUDA's conditions and odd outputs. That tests
-what the client sends and how the server keeps the results, but not CUDA itself.
+They are CPU arithmetic behind CUDA's schemas, with CUDA's conditions and odd outputs. The stand-in
+GPU computes nothing, so with no GPU only this shows that the client's arguments give right values.
 """
-
-import os
 
 import msgspec
 import torch
 
 from outboard.cli.main import main
-from outboard.server import choices, cpu, probe
+from outboard.server import choices, probe
 
 aten = torch.ops.aten
 library = torch.library.Library("aten", "IMPL")
@@ -104,20 +102,6 @@ def _cudnn_rnn_backward(x, weights, per_layer, flat, h, c, output, grad, _h, _c,
     # cuDNN gives them as views of one buffer.
     pieces = torch.cat([g.flatten() for g in gradients]).split([g.numel() for g in gradients])
     return None, None, None, [piece.view_as(g) for piece, g in zip(pieces, gradients, strict=True)]
-
-
-def fail_for_good(*_):
-    raise RuntimeError("CUDA error: device-side assert triggered\nFor debugging consider...")
-
-
-@kernel
-def _masked_scale(x, mask, scale):
-    """Trip a device-side assert: the driver prints it, and every later wait fails."""
-    for thread in range(32):
-        line = f"Loss.cu:245: thread: [{thread},0,0] Assertion `t >= 0 && t < n_classes` failed.\n"
-        os.write(2, line.encode())
-    cpu.CpuBackend.synchronize = cpu.CpuBackend.load = fail_for_good
-    return x.clone()
 
 
 def choose_attention(command, device):

@@ -66,7 +66,7 @@ benchmark: $(VENV)/.installed-dev $(PEER)/.installed
 	failed=0; \
 	$(MAKE) benchmark-host || failed=1; \
 	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python --chart docs/link.svg || failed=1; \
-	for name in ranks leases shim; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
+	for name in busy ranks leases shim; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
 	exit $$failed
 
 benchmark-host: $(VENV)/.installed-dev

@@ -1,3 +1,4 @@
+import re
 import shutil
 import socket
 import sys
@@ -85,3 +86,10 @@ def test_binding_beyond_loopback_warns_that_the_link_is_not_encrypted():
 def test_a_bad_setting_is_named():
     done = rig.run([*SERVE, "--device", "cpu", "--port", "0"], RGPU_SESSION_GRACE="2m")
     assert done.returncode == 1 and "RGPU_SESSION_GRACE is '2m'" in done.stderr
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads GNU OpenMP's report")
+@pytest.mark.parametrize(("policy", "spins"), [(None, False), ("ACTIVE", True)])
+def test_a_servers_threads_do_not_spin_unless_asked_to(policy, spins):
+    with rig.serving(OMP_DISPLAY_ENV="verbose", OMP_WAIT_POLICY=policy) as server:
+        assert (re.search(r"GOMP_SPINCOUNT = '(\d+)'", server.log())[1] != "0") == spins

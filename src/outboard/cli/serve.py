@@ -55,6 +55,9 @@ def _options(device: str, count: int | None, memory_fraction: float | None = Non
     grace_seconds = settings.SESSION_GRACE.read()
     settings.TF32.read()  # A mistake in it stops the server now, and not each session later.
     os.environ.pop(settings.CUDA_ALIAS.name, None)  # Here, cuda is this machine's own.
+    # A thread that spins between kernels holds the core that another needs to finish its share.
+    # OpenMP reads this as torch loads.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if device == "cuda":
         variables, notes = working_first()
         os.environ.update(variables)

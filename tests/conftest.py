@@ -30,6 +30,8 @@ def pytest_runtest_setup(item):
     # Asked in a child: a process that has registered rgpu cannot use a local GPU.
     if item.get_closest_marker("gpu") and not rig.has_gpu():
         pytest.skip("needs a CUDA GPU")
+    if item.get_closest_marker("slow") and not rig.RUNS_SLOW_TESTS:
+        pytest.skip("is slow: CI and `make test-full` run it")
     if item.get_closest_marker("values") and not rig.HAS_VALUES:
         pytest.skip("needs computed values")
     if item.get_closest_marker("cuda_server") and rig.DEVICE == "cpu":

@@ -140,7 +140,8 @@ def chosen():
         return [name for name in OPERATIONS if re.fullmatch(only, name)]
     if rig.IS_FULL:
         return list(OPERATIONS)
-    sample = random.Random(0).sample(sorted(OPERATIONS), len(OPERATIONS) // 8)
+    one_in = 4 if rig.DEVICE == "cuda" else 20  # Time on a real GPU is rare.
+    sample = random.Random(0).sample(sorted(OPERATIONS), len(OPERATIONS) // one_in)
     hard = (
         "nn.functional.conv2d",
         "nn.functional.batch_norm",

@@ -27,6 +27,7 @@ assert DEVICE in ("cpu", "stand-in", "cuda"), "TEST_DEVICE must be cpu, stand-in
 NATIVE = "cpu" if DEVICE == "cpu" else "cuda"  # PyTorch's name for it.
 HAS_VALUES = DEVICE != "stand-in"
 IS_FULL = os.environ.get("TEST_FULL") == "1"  # Long sweeps run whole, and not a seeded sample.
+RUNS_SLOW_TESTS = IS_FULL or DEVICE == "cuda" or bool(os.environ.get("CI"))
 
 
 def environment(**variables):

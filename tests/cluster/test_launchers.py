@@ -54,6 +54,7 @@ def test_open_mpi_and_two_mpich_jobs_at_once(node, script):
     ]
 
 
+@pytest.mark.slow
 def test_two_ranks_train_as_one_with_twice_the_batch(node, tmp_path):
     def weights(start, *flags):
         file = tmp_path / "gpt.pt"

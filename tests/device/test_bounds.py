@@ -29,6 +29,7 @@ SOAK = """
 
 
 @pytest.mark.parametrize("shapes", ["same", "new"])
+@pytest.mark.slow
 def test_20000_steps_grow_neither_side(shapes):
     with (
         rig.serving() as server,

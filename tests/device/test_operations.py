@@ -41,11 +41,13 @@ def native(tmp_path_factory):
 
 def assert_same_choices(name, key, ours, theirs):
     mine, expected = ours.layouts, theirs.layouts
+    extra_launches = 6 * bool(A_FEW_MORE_LAUNCHES.fullmatch(name))
     # An out= that must be resized becomes contiguous, and so does what is narrowed from float32.
     if key[1] == "out" or (name.startswith("fft.") and key[0] == "torch.float16"):
+        extra_launches += sum(a != b for a, b in zip(mine, expected, strict=True))  # Copies.
         mine, expected = ([layout[:2] for layout in layouts] for layouts in (mine, expected))
     assert mine == expected, key
-    assert ours.launches <= theirs.launches + 6 * bool(A_FEW_MORE_LAUNCHES.fullmatch(name)), key
+    assert ours.launches <= theirs.launches + extra_launches, key
     assert ours.synchronizations <= theirs.synchronizations, key
 
 

@@ -110,7 +110,7 @@ def test_several_threads_use_the_device_at_once(proxy):
     proxy.after("up", 20 << 20, proxy.cut)
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         list(pool.map(work, range(4)))
-    assert rig.holds(shared, 4 * 59) and proxy.traps_sprung == 1
+    assert rig.holds(shared, [4 * 59]) and proxy.traps_sprung == 1
 
 
 @pytest.mark.values

@@ -117,6 +117,7 @@ def test_a_slow_link_costs_only_the_waits(proxy):
 
 
 @pytest.mark.cpu_server
+@pytest.mark.slow
 def test_a_long_kernel_and_a_paused_client_are_not_a_dead_link(connect):
     paused = """
         import torch, rgpu

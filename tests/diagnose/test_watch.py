@@ -105,6 +105,7 @@ def test_a_fault_of_the_code_is_never_retried(machine, ending, words):
     assert done.returncode and masks(done) == ["None"] and words in done.stderr
 
 
+@pytest.mark.slow
 def test_a_job_that_hangs_at_its_first_cuda_call_is_moved(machine):
     machine.has("", "", contexts={1: HANGS}, cuda_order=[1, 0])
     done = watch(machine, JOB, "--retry", "--quiet-seconds", "1")

@@ -34,6 +34,7 @@ def assert_dead(done, *words):
     )
 
 
+@pytest.mark.slow
 def test_a_bare_host_is_deployed_to_after_an_interruption_then_looked_after(host):
     """This installs torch with the pip settings that the tests themselves have."""
     settings = {name: value for name, value in os.environ.items() if name.startswith("PIP_")}

@@ -89,6 +89,7 @@ def under_shim(server, *command):
         "blas_lt",
     ],
 )
+@pytest.mark.slow
 def test_a_program_from_nvcc(either, cases, case):
     assert rig.output_of(rig.run(under_shim(either, cases, case))) == (
         "thread 0" if case == "kernels" else ""

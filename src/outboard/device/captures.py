@@ -197,4 +197,4 @@ def install() -> None:
     check = optimizer._accelerator_graph_capture_health_check
     optimizer._accelerator_graph_capture_health_check = _checking_capturable(check)
     if hasattr(torch.accelerator, "Graph"):
-        torch.accelerator.Graph = _AcceleratorGraph
+        vars(torch.accelerator)["Graph"] = _AcceleratorGraph

@@ -27,6 +27,10 @@ class _Fix(NamedTuple):
     order: tuple[int, ...]  # The dimensions, from the shortest stride to the longest.
 
 
+class _Like(NamedTuple):
+    output: int  # A result that was predicted empty has the layout of this earlier one.
+
+
 class _CannotLearn(Exception):
     pass
 
@@ -55,7 +59,10 @@ class Corrections:
         fixes = self._fixes.get(_class_of(traits, arguments, predicted))
         if fixes is None or traits.base_name in self._always_asked:
             return None
-        return tuple(map(_corrected, predicted, fixes))
+        outputs: list[plans.Output] = []
+        for output, fix in zip(predicted, fixes, strict=True):
+            outputs.append(outputs[fix.output] if type(fix) is _Like else _corrected(output, fix))
+        return tuple(outputs)
 
     def learn(
         self, traits: Traits, arguments: Sequence[plans.Argument], predicted: Outputs, real: Outputs
@@ -63,7 +70,8 @@ class Corrections:
         if len(self._fixes) >= MAX_CLASSES:
             self._fixes.clear()
         try:
-            fixes = tuple(_fix_for(*pair) for pair in zip(predicted, real, strict=True))
+            pairs = enumerate(zip(predicted, real, strict=True))
+            fixes = tuple(_fix_for(*pair, earlier=real[:nth]) for nth, pair in pairs)
         except _CannotLearn:
             fixes = None
         self._fixes.setdefault(_class_of(traits, arguments, predicted), fixes)
@@ -74,7 +82,9 @@ def conditions_met(arguments: Sequence[plans.Argument]) -> set[str]:
     for layout in plans.layouts_in(arguments):
         if layout.dtype in _HALVES:
             met.add("half")
-        if layout.strides != _dense_strides(layout.sizes, reversed(range(len(layout.sizes)))):
+        # An expanded dimension, as in the gradient of a sum, has no say in a result's order.
+        stepping = [dim for dim, stride in enumerate(layout.strides) if stride]
+        if layout.strides != _dense_strides(layout.sizes, reversed(stepping)):
             met.add("permuted")
     return met
 
@@ -108,12 +118,14 @@ def _order_of(layout: Layout) -> tuple[int, ...]:
     return tuple(sorted(dims, key=lambda dim: (layout.strides[dim], layout.sizes[dim] > 1, -dim)))
 
 
-def _fix_for(predicted: plans.Output, real: plans.Output) -> Any:
+def _fix_for(predicted: plans.Output, real: plans.Output, earlier: Outputs = ()) -> Any:
     match predicted, real:
         case Layout(), Layout() if real.sizes == predicted.sizes:
             return _Fix(real.dtype, None, _order_of(real))
         case Layout() | None, Layout() if real.sizes in _PLACEHOLDERS:
             return _Fix(real.dtype, real.sizes, _order_of(real))
+        case Layout(sizes=(0,)), Layout() if earlier.count(real) == 1:
+            return _Like(earlier.index(real))
         case Layout() | plans.Tensors() | None, None:
             return None
         case plans.Tensors(ours), plans.Tensors(theirs) if len(ours) == len(theirs):

@@ -30,7 +30,8 @@ _DEFAULT = "default"  # The type of an argument that can be left out.
 
 @dataclass
 class _Form:
-    make: Callable[..., Any]  # Takes the function, the slots, `find`, and each argument's part.
+    # Takes the function, the slots, `find`, and each argument's part.
+    make: Callable[..., Callable[..., Any]]
     function: Callable[..., Any] | None = None  # Known from the first call on.
 
 
@@ -140,7 +141,7 @@ def _describe(
     context: Context,
     device: torch.device,
     lookups: tuple[Any, Find],
-) -> tuple[Hashable, Any]:
+) -> tuple[Any, Any]:
     """Return all of an argument that a choice of overload can depend on, and its *part*.
 
     That is a tensor's view, a constant's value, or else a function that decodes the operand.

@@ -19,4 +19,4 @@ def install() -> None:
         formats = (suggest_memory_format(tensor) for tensor in (x, weight))
         return next((f for f in formats if f != torch.contiguous_format), torch.contiguous_format)
 
-    torch._C._conv_determine_backend_memory_format = memory_format
+    vars(torch._C)["_conv_determine_backend_memory_format"] = memory_format

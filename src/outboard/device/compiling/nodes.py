@@ -1,7 +1,7 @@
 """Where each node of a traced graph can run."""
 
 import operator
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.fx import Node
@@ -57,7 +57,7 @@ def is_view(node: Node) -> bool:
 def is_note(node: Node) -> bool:
     op = op_of(source_of(node)) if is_pick(node) else None
     first = op and traits_of(op.name()).first_note
-    return bool(first and node.args[1] >= first)
+    return bool(first and cast(int, node.args[1]) >= first)
 
 
 def device_for(node: Node) -> torch.device | None:

@@ -19,10 +19,12 @@ MAY_NEVER_RUN = {
     *("linalg.eig", "_batch_norm_no_update"),
     *(("efficient_attention", "fused_dropout") if rig.NATIVE == "cpu" else ()),
 }
-# A small result is copied out of a larger storage, a constant is made, or an input is widened.
+# A result is copied out of a larger storage or a lazy conjugate, a constant is made, an input is
+# widened, or a solver's out= is put in column-major order and back.
 A_FEW_MORE_LAUNCHES = re.compile(
     r"fft\..*|lstm|sgn|renorm|ldexp|trace|mvlgamma.*|linalg.slogdet|sparse.sampled_addmm|_foreach_mm"
     r"|nn.functional.(unfold|(linear|binary)_cross_entropy.*|(mse|smooth_l1|soft_margin)_loss)"
+    r"|(linalg.)?svd|(svd|pca)_lowrank|linalg.lu_solve|triangular_solve"
 )
 # Under autocast, their CUDA kernels do their own inner products in 16 bits. Ours keep float32.
 NOT_UNDER_AUTOCAST = ("pinverse", "linalg.pinv", "linalg.matrix_sqrth")

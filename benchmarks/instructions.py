@@ -19,6 +19,8 @@ def count(who: str, names: Sequence[str], device: str, with_server: bool) -> dic
     with tempfile.TemporaryDirectory() as folder:
         valgrind = ["valgrind", "-q", "--tool=callgrind", "--instr-atstart=no"]
         valgrind.append(f"--callgrind-out-file={folder}/%p")
+        # Only then can a forked session be controlled. Programs that it executes run freely.
+        valgrind += ["--trace-children=yes", "--trace-children-skip=*"]
         under = {"client": valgrind, "server": valgrind if with_server else []}
         with start(who, sys.executable, device, under=under) as contender:
             found = {}

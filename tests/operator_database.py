@@ -159,7 +159,11 @@ class Variant(NamedTuple):
 
 
 def variants(op):
-    yield from (Variant(dtype, "plain") for dtype in (*FLOATS, torch.int64, torch.complex64))
+    yield from (Variant(dtype, "plain") for dtype in FLOATS)
+    # A kernel takes an empty tensor even of a dtype that it lacks, and its result is then arbitrary.
+    for dtype in (torch.int64, torch.complex64):
+        if isinstance(op, Extra) or dtype in op.supported_dtypes(rig.NATIVE):
+            yield Variant(dtype, "plain")
     yield from (Variant(torch.float32, way) for way in ("permuted", "inference", "frozen", "data"))
     yield from (Variant(dtype, "autocast") for dtype in FLOATS[:2])
     if op.supports_out:

@@ -17,8 +17,10 @@ SHAPE_ONLY = ("empty", "resize", *(("dropout", "attention") if rig.NATIVE == "cp
 MAY_NEVER_RUN = {
     *("histogram", "histogramdd", "torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"),
     *("linalg.eig", "_batch_norm_no_update"),
-    *(("efficient_attention", "fused_dropout") if rig.NATIVE == "cpu" else ()),
 }
+if rig.NATIVE == "cpu":
+    MAY_NEVER_RUN |= {"efficient_attention", "fused_dropout"}
+    MAY_NEVER_RUN |= {f"torch.ops.aten._{k}_attention_forward" for k in ("efficient", "flash")}
 # A result is copied out of a larger storage or a lazy conjugate, a constant is made, an input is
 # widened, or a solver's out= is put in column-major order and back.
 A_FEW_MORE_LAUNCHES = re.compile(
@@ -59,9 +61,8 @@ def assert_same_values(name, dtype, ours, theirs):
         if not torch.is_tensor(expected):
             assert repr(mine) == repr(expected)
         elif not any(word in name for word in SHAPE_ONLY):
-            torch.testing.assert_close(
-                mine, expected, rtol=tolerance, atol=tolerance, equal_nan=True
-            )
+            within = 0 if expected.itemsize == 1 else tolerance  # float8 is compared by its bits.
+            torch.testing.assert_close(mine, expected, rtol=within, atol=within, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", NAMES)

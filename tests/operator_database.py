@@ -160,7 +160,7 @@ class Variant(NamedTuple):
 
 def variants(op):
     yield from (Variant(dtype, "plain") for dtype in FLOATS)
-    # A kernel takes an empty tensor even of a dtype that it lacks, and its result is then arbitrary.
+    # A kernel takes an empty tensor even of a dtype that it lacks, with an arbitrary result.
     for dtype in (torch.int64, torch.complex64):
         if isinstance(op, Extra) or dtype in op.supported_dtypes(rig.NATIVE):
             yield Variant(dtype, "plain")

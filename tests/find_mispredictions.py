@@ -3,25 +3,40 @@
 Entries that other releases of torch have shown are kept. To start afresh, empty its tables.
 """
 
+import contextlib
 import importlib
 import os
+import re
 import sys
 import tempfile
+import warnings
 from pathlib import Path
 
+import torch
+
 import operator_database
-import rgpu  # noqa: F401
+import rgpu
 import rig
-from outboard.device import corrections, session
+from outboard.device import corrections, doubts, session
+from outboard.device.core import core
 from outboard.server import catalog, mispredicted
 from outboard.wire import plans
 
-HEAD = '''"""The operations whose results are not as predicted, and for which inputs.
+HEAD = '''"""Where PyTorch's operator database shows a device to differ from what is expected.
 
-Written by `make mispredicted`, from PyTorch's operator database. device/corrections.py uses it.
+CPU and CUDA have the operations whose results are not as predicted, and for which inputs, for
+device/corrections.py. LACKING_ON_CUDA has the dtypes that only a CPU takes, for device/doubts.py.
+`make mispredicted` writes this file.
 """
 
 '''
+
+
+DTYPES = (
+    *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.complex64),
+)
+LACKS_A_KERNEL = re.compile("not implemented for|[Oo]nly support|not support|Could not run")
 
 
 def _essence(part, with_strides):
@@ -57,6 +72,38 @@ class Audit:
                 self.wrong.setdefault(traits.base_name, set()).add(met)
 
 
+class Refusals:
+    """Takes the place of a session's doubts, and notes what failed although the CPU allowed it."""
+
+    def __init__(self):
+        self.allowed = {}  # In this sample, by the operation's full name.
+        self.refused, self.taken = set(), set()  # Each has base names with first dtypes.
+
+    def about(self, traits, arguments, objection):
+        layouts = list(plans.layouts_in(arguments))
+        is_allowed = not objection or doubts._ONLY_THE_CPU_LACKS.search(objection)
+        if is_allowed and layouts and all(layout.numel for layout in layouts):
+            self.allowed[traits.name] = traits.base_name, plans.DTYPE_NAMES[layouts[0].dtype]
+
+    def try_every_dtype(self, op):
+        for dtype in DTYPES:
+            variant = operator_database.Variant(dtype, "inference")
+            for sample in operator_database.samples(op, variant):
+                self.allowed.clear()
+                core.forget_plans()
+                with contextlib.suppress(Exception):
+                    self.note_failure(operator_database.prepare(op, sample, variant, "rgpu"))
+
+    def note_failure(self, run):
+        try:
+            run()
+            torch.rgpu.synchronize()
+            self.taken.update(self.allowed.values())
+        except rgpu.RemoteError as error:
+            if LACKS_A_KERNEL.search(error.remote_message) and (call := self.allowed.get(error.op)):
+                self.refused.add(call)
+
+
 def fewest_conditions(calls):
     """Return conditions of which each call meets one, and as few other calls as can be."""
     choices = ({"permuted"}, {"half"}, {"half", "permuted"}, {"always"})
@@ -64,7 +111,7 @@ def fewest_conditions(calls):
 
 
 def main():
-    audit = Audit()
+    audit, refusals = Audit(), Refusals()
     with tempfile.TemporaryDirectory() as folder:
         os.environ.update(rig.device_variables(Path(folder)), RGPU_TOKEN=rig.TOKEN)
         with rig.serving() as server:
@@ -73,8 +120,16 @@ def main():
             for name in operator_database.OPERATIONS:
                 operator_database.outcomes(name, "rgpu")
             session.reset()
+            object.__setattr__(session.current(), "doubts", refusals)
+            with warnings.catch_warnings(action="ignore"), rig.reading_zeros():
+                for op in operator_database.OPERATIONS.values() if rig.NATIVE == "cuda" else ():
+                    refusals.try_every_dtype(op)
+            session.reset()
     importlib.reload(mispredicted)  # Another run may have added to it meanwhile.
     tables = {"CPU": mispredicted.CPU, "CUDA": mispredicted.CUDA}
+    lacking = tables["LACKING_ON_CUDA"] = mispredicted.LACKING_ON_CUDA
+    for name, dtype in refusals.refused - refusals.taken:
+        lacking[name] = tuple(sorted({dtype, *lacking.get(name, ())}))
     table = tables[rig.NATIVE.upper()]
     for name, calls in audit.wrong.items():
         known = {frozenset({condition, "always"}) for condition in table.get(name, ())}

@@ -1,6 +1,7 @@
 """Every error that a user can meet. Each says what happened, and what to do next."""
 
 import re
+from typing import NoReturn
 
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -29,7 +30,7 @@ class BuildFailed(OutboardError):
     """The native core could not be compiled or loaded."""
 
 
-class ServerUnreachable(OutboardError):
+class ServerUnreachable(OutboardError, ConnectionError):
     """No outboard server answered at the address."""
 
 
@@ -53,8 +54,16 @@ class Unsupported(OutboardError, NotImplementedError):
     """The device cannot run this operation."""
 
 
+def raise_unsupported(message: str) -> NoReturn:
+    """For a pickle that raises in the process that reads it."""
+    raise Unsupported(message)
+
+
 class RemoteError(OutboardError):
     """An operation failed on the server. It is also an instance of the error's usual type."""
+
+    op = ""  # Its name, or what the program was doing.
+    remote_message = ""  # The server's own words.
 
 
 class SessionLost(OutboardError):

@@ -87,6 +87,10 @@ ALLOCATOR = tuple(  # As in PyTorch, the first that is set counts.
 CUDA_ALIAS = Setting(
     "OUTBOARD_CUDA_ALIAS", _count, 0, "Private: how many GPUs `outboard run` shows as cuda."
 )
+GPU_MASK = "CUDA_VISIBLE_DEVICES"  # Read as it is, since an empty one is not an unset one.
+INHERITED_MASK = Setting(
+    "OUTBOARD_INHERITED_MASK", str, "", "Private: the mask that `outboard run` itself was given."
+)
 STATS = Setting("OUTBOARD_STATS", _flag, False, "Private: `outboard run --stats` was given.")
 WATCH_FOLDER = Setting("OUTBOARD_WATCH", str, "", "Private: where `outboard watch` takes notes.")
 PROFILE = Setting("OUTBOARD_PROFILE", str, "", "Private: `outboard profile`'s steps and folder.")

@@ -44,3 +44,17 @@ def after_waiting(x: Tensor) -> Tensor:
 
 
 after_waiting.register_fake(torch.empty_like)
+
+
+@torch.library.custom_op("ours::square", mutates_args=())
+def square(x: Tensor) -> Tensor:
+    return x * x
+
+
+square.register_fake(torch.empty_like)
+square.register_autocast("cuda", torch.float32)
+
+_library = torch.library.Library("ours", "FRAGMENT")
+_library.define("twice(Tensor x) -> Tensor")
+_library.impl("twice", lambda x: x * 2, "CompositeExplicitAutograd")
+torch.library.register_autocast("ours::twice", "cuda", torch.float32)

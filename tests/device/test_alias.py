@@ -26,7 +26,11 @@ def run(server):
 
 @pytest.mark.parametrize(
     ("suite", "flags"),
-    [("one_gpu", []), pytest.param("two_gpus", ["--gpus", "2"], marks=pytest.mark.two_devices)],
+    [
+        ("one_gpu", []),
+        ("answers", []),
+        pytest.param("two_gpus", ["--gpus", "2"], marks=pytest.mark.two_devices),
+    ],
 )
 def test_a_suite_written_for_cuda_passes(run, tmp_path, suite, flags):
     shutil.copy(HERE / "cuda_suites" / f"{suite}.py", tmp_path)
@@ -103,3 +107,36 @@ def test_a_python_without_outboard_says_that_cuda_is_not_the_remote_gpu(run, tmp
     os.symlink(Path(torch.__file__).parent, tmp_path / "torch")
     done = run("--", tmp_path / "other/bin/python", "-c", "pass", PYTHONPATH=tmp_path)
     assert done.returncode == 0 and "has torch but not outboard" in done.stderr
+
+
+@pytest.mark.parametrize(("flags", "count"), [([], "True"), (["-E"], "False"), (["-I"], "False")])
+def test_the_alias_survives_a_new_pythonpath(run, flags, count):
+    source = "import torch; print(hasattr(torch, 'rgpu'))"
+    done = run("--", "env", "PYTHONPATH=.", sys.executable, *flags, "-c", source)
+    assert rig.output_of(done) == count
+
+
+@pytest.mark.two_devices
+@pytest.mark.parametrize(
+    ("inherited", "mask", "count", "is_refused"),
+    [
+        ("1", None, 2, False),
+        ("1", "1", 1, False),
+        (None, " 1, 0,", 2, False),
+        (None, "0,7,1", 1, False),
+        (None, "", 2, True),
+        (None, "5", 2, True),
+    ],
+)
+def test_a_mask_that_the_program_sets_picks_its_gpus(run, inherited, mask, count, is_refused):
+    source = f"""if True:
+        import os, torch
+        assert torch.cuda.device_count() == 2
+        if {mask!r} is not None:
+            os.environ["CUDA_VISIBLE_DEVICES"] = {mask!r}
+        count = torch.cuda.device_count()
+        print(count, torch.ones(1).cuda(count - 1).device, torch.rgpu.device_count())
+    """
+    done = run("--gpus", 2, "--", sys.executable, "-c", source, CUDA_VISIBLE_DEVICES=inherited)
+    assert rig.output_of(done) == f"{count} cuda:{count - 1} {count}"
+    assert done.stderr.count("CUDA_VISIBLE_DEVICES") == is_refused

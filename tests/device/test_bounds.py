@@ -97,3 +97,16 @@ def test_unread_work_runs_and_del_frees_with_no_further_call(own_server, count):
 def test_1200_megabytes_go_there_and_back():
     data = torch.arange(300 << 20, dtype=torch.int32)
     assert torch.equal(data.to("rgpu").add_(1).cpu().sub_(1), data)
+
+
+@pytest.mark.slow
+def test_plans_for_ever_longer_lists_do_not_fill_the_server(own_server):
+    outputs = [torch.ones(4, 3, device="rgpu")]
+    torch.cat(outputs).cpu()
+    [session] = own_server.sessions()
+    before = rig.megabytes(session)
+    for _ in range(2000):
+        outputs.append(torch.ones(4, 3, device="rgpu"))
+        torch.cat(outputs)
+    torch.rgpu.synchronize()
+    assert rig.megabytes(session) - before < 100

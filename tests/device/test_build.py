@@ -32,8 +32,10 @@ def test_the_core_is_built_once_and_again_if_its_cache_is_damaged(variables):
 
     assert is_built() and not is_built()
     [library] = variables["XDG_CACHE_HOME"].rglob("*.so")
-    library.write_bytes(b"damaged")
-    assert is_built()
+    whole = library.read_bytes()
+    for damaged in (b"damaged", whole[: len(whole) // 2], whole[:4096].ljust(len(whole), b"\0")):
+        library.write_bytes(damaged)
+        assert is_built()
 
 
 def test_a_killed_build_blocks_nobody(variables):

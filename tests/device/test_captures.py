@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+import late
 import rgpu
 import rig
 from rig import assert_close, holds
@@ -325,7 +326,7 @@ def test_a_replay_on_a_failed_input_gives_no_value_until_the_input_is_mended():
     x, log, other = numbers(1.0, 2.0), numbers(0.0, 0.0), numbers(5)
     graph, y = captured(lambda: (log.copy_(x), x.clone())[1])
     place = f"{__file__}:{inspect.currentframe().f_lineno + 1}"
-    x.copy_(x & x)
+    x.copy_(late.fail(x))
     graph.replay()
     for written in (y, log, y):
         with pytest.raises(rgpu.RemoteError, match=place):

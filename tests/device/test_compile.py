@@ -214,3 +214,12 @@ def test_a_server_with_no_compiler_runs_the_graph_and_says_so(connect, tmp_path)
 def test_an_unknown_compiler_is_refused():
     with pytest.raises(ValueError, match='Use "inductor" or "eager"'):
         rgpu.compile_backend(compiler="xla")
+
+
+def test_the_backend_takes_a_mode_as_pypis_rgpu_does():
+    backend = rgpu.compile_backend(mode="reduce-overhead", compiler="eager")
+    double = torch.compile(lambda x: x * 2, backend=backend)
+    assert rig.holds(double(torch.ones(2, device="rgpu")), [2, 2])
+    assert rgpu.compile_backend("eager") is rgpu.compile_backend(compiler="eager")
+    with pytest.raises(ValueError, match="max-autotune"):
+        rgpu.compile_backend(mode="quick")

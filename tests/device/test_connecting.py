@@ -117,3 +117,9 @@ def test_a_program_that_uses_only_the_cpu_needs_no_server(closed_port):
     done = rig.python(source, RGPU_OPSERVER=closed_port)
     assert rig.output_of(done) == "0 False 0"
     assert done.stderr.count("Nothing is listening") == 1
+
+
+def test_a_server_that_is_not_there_is_a_connection_error(connect):
+    with socket.socket() as closed, pytest.raises(ConnectionError, match="Nothing is listening"):
+        closed.bind(("127.0.0.1", 0))
+        connect(f"127.0.0.1:{closed.getsockname()[1]}")

@@ -53,3 +53,18 @@ def test_a_module_that_cannot_be_imported_stops_the_server(tmp_path, module, cau
     done = rig.run(command, cwd=tmp_path)
     assert done.returncode == 1 and f"--import {module} failed" in done.stderr
     assert cause in done.stderr and "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("first", ["rgpu", "custom_operations"])
+def test_an_operation_follows_its_autocast_rule_for_cuda(first):
+    source = """
+x = x.half() * 300
+with torch.autocast("rgpu"):
+    results = square(x), torch.ops.ours.twice(x)
+print(*(result.dtype for result in (*results, square(x))), results[0].tolist())
+"""
+    with rig.serving("--import", HERE / "custom_operations.py") as server:
+        source = f"import {first}{START}{source}"
+        printed = rig.output_of(rig.python(source, RGPU_OPSERVER=server.address, PYTHONPATH=HERE))
+    assert printed.startswith("torch.float32 torch.float32 torch.float16")
+    assert printed.endswith("[90000.0, 360000.0]") or not rig.HAS_VALUES

@@ -1,11 +1,13 @@
 """A failed operation never gives a value, and its error says where it was called."""
 
+import contextlib
 import inspect
 import pickle
 
 import pytest
 import torch
 
+import late
 import rgpu
 import rig
 
@@ -20,9 +22,7 @@ def beyond():
 
 
 def failed(*sizes):
-    """Only the server finds that no device has a kernel for `&` of floats."""
-    x = torch.ones(sizes, device="rgpu")
-    return x & x
+    return late.fail(torch.ones(sizes, device="rgpu"))
 
 
 @pytest.mark.cpu_server
@@ -35,12 +35,13 @@ def test_a_late_error_names_the_operation_and_the_line_and_keeps_its_type():
     assert f"aten::embedding at {place}" in str(caught.value)
     revived = pickle.loads(pickle.dumps(caught.value))
     assert isinstance(revived, IndexError) and str(revived) == str(caught.value)
+    assert (revived.op, revived.remote_message) == ("aten::embedding", "index out of range in self")
 
 
 def test_the_line_is_known_long_after():
     x = torch.ones(4, device="rgpu")
     place = next_line()
-    x.bitwise_and(x)
+    late.fail(x)
     for _ in range(80_000):
         x.neg()
     with pytest.raises(rgpu.RemoteError, match=place):
@@ -73,7 +74,7 @@ def test_an_error_in_backward_names_the_forward_line():
 def test_what_depends_on_a_failure_raises_at_every_read(read):
     x = failed(2)
     for _ in range(2):
-        with pytest.raises(rgpu.RemoteError, match="bitwise_and"):
+        with pytest.raises(rgpu.RemoteError, match="late::fail"):
             read(x)
 
 
@@ -89,7 +90,7 @@ def test_what_depends_on_a_failure_raises_at_every_read(read):
 @pytest.mark.parametrize("size", [4, 100_000])
 def test_a_failed_write_is_cured_only_by_overwriting_all_of_it(overwrite, size):
     x = torch.zeros(size, device="rgpu")
-    x[1:].bitwise_and_(torch.ones(1, device="rgpu"))
+    late.fail_(x[1:])
     for spoil in (
         lambda: None,
         lambda: overwrite(x[:2]),
@@ -97,19 +98,32 @@ def test_a_failed_write_is_cured_only_by_overwriting_all_of_it(overwrite, size):
         lambda: x.copy_(x + 1),
     ):
         spoil()
-        with pytest.raises(rgpu.RemoteError, match="bitwise_and_"):
+        with pytest.raises(rgpu.RemoteError, match="late::fail_"):
             x[:2].cpu()
     overwrite(x)
     assert rig.holds(x.sum(), size)
 
 
-def test_batch_norms_statistics_do_not_survive_a_failed_input():
-    norm = torch.nn.BatchNorm1d(3).to("rgpu")
-    norm(torch.ones(2, 3, device="rgpu"))
-    norm(failed(2, 3))
-    for _ in range(2):
-        with pytest.raises(rgpu.RemoteError):
-            norm.running_mean.cpu()
+@pytest.mark.filterwarnings("ignore:An output with one or more elements was resized")
+@pytest.mark.values
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, out: torch.masked_select(x, x < 1, out=out),
+        lambda x, out: torch.neg(x[:1], out=out),
+        lambda x, out: torch.cat([x[:1], x[:1]], out=out),
+        lambda x, out: torch.masked_select(x, x, out=out),  # A mistake, which writes nothing.
+    ],
+)
+def test_an_out_that_is_written_in_part_cures_none_of_the_rest(write):
+    x, out = torch.arange(4.0, device="rgpu"), failed(4)
+    tail = out[2:]
+    with pytest.raises(rgpu.RemoteError):
+        torch.rgpu.synchronize()
+    with contextlib.suppress(RuntimeError):
+        write(x, out)
+    with pytest.raises(rgpu.RemoteError, match="late::fail"):
+        tail.cpu()
 
 
 @pytest.mark.parametrize(
@@ -128,7 +142,7 @@ def test_batch_norms_statistics_do_not_survive_a_failed_input():
             marks=pytest.mark.values,
         ),
         (lambda x: x.new_empty(2**58), torch.OutOfMemoryError, "out of memory"),
-        (lambda x: torch.cat([x, x], out=x), RuntimeError, "also an input"),
+        (lambda x: torch.cat([x, x], out=x), RuntimeError, "single memory location"),
     ],
 )
 def test_a_mistake_raises_at_the_call_and_harms_nothing(mistake, kind, words):
@@ -140,9 +154,9 @@ def test_a_mistake_raises_at_the_call_and_harms_nothing(mistake, kind, words):
 
 def test_several_unseen_failures_are_raised_as_one():
     x = torch.ones(4, device="rgpu")
-    x.bitwise_and(x)
-    x.bitwise_or(x)
-    with pytest.raises(rgpu.RemoteError, match=r"(?s)^aten::bitwise_and.*1 more.*bitwise_or"):
+    late.fail(x)
+    late.fail_(x)
+    with pytest.raises(rgpu.RemoteError, match=r"(?s)^late::fail .*1 more.*late::fail_"):
         torch.rgpu.synchronize()
 
 

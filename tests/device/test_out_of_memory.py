@@ -104,3 +104,10 @@ def test_an_allocation_over_the_limit_raises_at_the_call(allocate):
     with pytest.raises(torch.OutOfMemoryError):
         allocate(x)
     assert rig.holds(x, [1])
+
+
+def test_a_fraction_never_raises_the_servers_limit():
+    torch.rgpu.set_per_process_memory_fraction(1.0)
+    assert torch.rgpu.get_per_process_memory_fraction() < 1
+    with pytest.raises(torch.OutOfMemoryError):
+        torch.empty(2 * LIMIT_BYTES, dtype=torch.uint8, device="rgpu")

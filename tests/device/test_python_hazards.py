@@ -9,11 +9,15 @@ import time
 import pytest
 import torch
 
+import late
 import rgpu
 import rig
 from proxy import Proxy
 
-FAILS_LATE = "import torch, rgpu; x = torch.ones(2, device='rgpu'); x & x"
+FAILS_LATE = (
+    f"import sys; sys.path.append({str(rig.ROOT / 'tests')!r}); "
+    "import torch, rgpu, late; late.fail(torch.ones(2, device='rgpu'))"
+)
 
 
 def press_ctrl_c():
@@ -154,7 +158,7 @@ def test_a_multiprocessing_worker_ends_its_session_and_reports_its_failure():
 def test_an_error_that_nobody_read_is_printed_and_fails_the_program(ending, code):
     done = rig.python(f"{FAILS_LATE}; print('done'){ending}")
     assert (done.returncode, done.stdout) == (code, "done\n")
-    assert "aten::bitwise_and.Tensor at <string>:1 failed" in done.stderr
+    assert "late::fail at <string>:1 failed" in done.stderr
 
 
 @pytest.mark.values
@@ -207,6 +211,6 @@ def test_work_that_is_not_confirmed_at_exit_is_named(fault, code, refuses_thread
 def test_blocking_mode_raises_at_the_call(server, connect):
     connect(server.address, RGPU_BLOCKING=1)
     x = torch.zeros(2, device="rgpu")
-    with pytest.raises(rgpu.RemoteError, match="bitwise_and"):
-        x & x
+    with pytest.raises(rgpu.RemoteError, match="late::fail"):
+        late.fail(x)
     assert rig.holds(x, [0, 0])

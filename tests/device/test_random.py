@@ -2,6 +2,7 @@ import copy
 import io
 import pickle
 
+import numpy
 import pytest
 import torch
 import torch.nn.functional as F
@@ -92,3 +93,46 @@ def test_a_seed_set_before_connecting_counts_and_no_seed_differs_each_run():
     seeded, first, second = (rig.output_of(rig.python(source, *a)) for a in (["seed"], [], []))
     assert seeded == str(torch.rand(3, generator=torch.Generator().manual_seed(3)).tolist())
     assert first != second
+
+
+def through_data(state):
+    other = torch.zeros(1, dtype=torch.uint8)
+    other.data = state
+    return other
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "read",
+    [
+        *(torch.tensor, torch.ByteTensor, torch.as_tensor, torch.from_dlpack),
+        *(copy.copy, copy.deepcopy, lambda s: pickle.loads(pickle.dumps(s))),
+        lambda s: torch.asarray(s, copy=True),
+        lambda s: torch.as_tensor(s, device="rgpu").cpu(),
+        lambda s: s.as_subclass(torch.Tensor),
+        lambda s: torch.nn.Parameter(s, requires_grad=False),
+        lambda s: torch.tensor(numpy.asarray(s)),
+        lambda s: torch.tensor(list(s)),
+        lambda s: torch.tensor([s.tolist()])[0],
+        lambda s: torch.empty(0, dtype=torch.uint8).set_(s),
+        lambda s: torch.empty(0, dtype=torch.uint8).set_(s.untyped_storage()),
+        lambda s: torch.zeros(1, dtype=torch.uint8).new_tensor(s),
+        lambda s: torch.cat([s]),
+        lambda s: torch.Generator("rgpu").set_state(s).get_state(),
+    ],
+)
+def test_every_way_to_read_a_state_gives_its_bytes(read):
+    expected = torch.Generator("rgpu").manual_seed(0).get_state()
+    assert read(torch.rgpu.get_rng_state()).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("read", [torch.utils.dlpack.to_dlpack, lambda s: through_data(s).tolist()])
+def test_a_way_to_a_states_memory_that_passes_pytorch_by_raises(read):
+    with pytest.raises(RuntimeError, match=r"Use state\.clone"):
+        read(torch.rgpu.get_rng_state())
+
+
+@pytest.mark.cuda_server
+def test_a_generators_offset_can_be_read_and_set():
+    generator = torch.Generator("rgpu").manual_seed(5).set_offset(8)
+    assert (generator.initial_seed(), generator.get_offset()) == (5, 8)

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import late
 import rgpu
 import rig
 
@@ -79,8 +80,8 @@ def test_a_reply_that_was_lost_holds_the_value_from_when_it_was_asked_for(proxy,
 def test_a_failure_that_was_lost_in_a_cut_still_names_its_line(proxy):
     x = torch.ones(2, device="rgpu")
     proxy.after("down", 40, proxy.cut)
-    x & x
-    with pytest.raises(rgpu.RemoteError, match=f"bitwise_and.Tensor at {__file__}:"):
+    late.fail(x)
+    with pytest.raises(rgpu.RemoteError, match=f"late::fail at {__file__}:"):
         torch.rgpu.synchronize()
     assert proxy.traps_sprung == 1
 

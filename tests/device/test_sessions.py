@@ -1,10 +1,12 @@
 """How a session ends, what its client is told, and that its neighbours do not notice."""
 
+import concurrent.futures
 import signal
 
 import pytest
 import torch
 
+import late
 import rgpu
 import rig
 from proxy import Proxy
@@ -107,7 +109,7 @@ def test_one_sessions_end_does_not_touch_another(own_server, how, words):
 def test_reset_starts_afresh_and_old_tensors_keep_raising(own_server):
     old, generator = torch.ones(4, device="rgpu"), torch.Generator("rgpu").manual_seed(1)
     first = torch.rand(2, device="rgpu", generator=generator).tolist()
-    old & old  # Its failure goes with the session.
+    late.fail(old)  # Its failure goes with the session.
     [session] = own_server.sessions()
     rgpu.reset()
     rig.wait_until(lambda: rig.is_gone(session))
@@ -149,3 +151,65 @@ def test_a_neighbours_seed_does_not_touch_this_session():
         rig.python("import torch, rgpu; torch.manual_seed(2); torch.rand(1, device='rgpu')")
     )
     assert torch.rand(3, device="rgpu").tolist() == expected
+
+
+def test_ctrl_c_ends_the_session_at_once():
+    with rig.serving() as server, rig.running(HOLD, RGPU_OPSERVER=server.address) as client:
+        client.send_signal(signal.SIGINT)
+        rig.wait_until(lambda: "ended: the client left" in server.log())
+
+
+RECIPE = """
+    import torch, rgpu
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x) * torch.tensor([1.0, 2.0], device=x.device)
+
+    def make_model():
+        return torch.compile(Model(2, 2), backend=rgpu.compile_backend(compiler="eager"))
+
+    def train(model, pause):
+        optimizer = torch.optim.Adam(model.parameters())
+        for step in range(4):
+            (loss := model(torch.ones(2, device="rgpu")).sum()).backward()
+            optimizer.step()
+            if step == 1:
+                torch.save(model.state_dict(), "last.pt")
+            if step == 2:
+                print(loss.item()), pause()
+        loss.item()
+
+    model = make_model().to("rgpu")
+    try:
+        train(model, input)
+    except rgpu.SessionLost:
+        rgpu.reset()
+        model = make_model().to("rgpu")
+        model.load_state_dict(torch.load("last.pt"))
+        print(model(torch.ones(2, device="rgpu")).sum().item())
+        train(model, list)
+"""
+
+
+@pytest.mark.values
+def test_the_manuals_recipe_restores_a_compiled_model(own_server, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rgpu.reset()
+    rig.wait_until(lambda: not own_server.sessions())
+    with rig.running(RECIPE) as client:
+        own_server.sessions()[0].kill()
+        output, errors = client.communicate("\n", rig.PATIENCE)
+    assert client.returncode == 0 and len(output.split()) == 2, errors
+
+
+def test_a_new_session_waits_for_a_lost_server_to_start_again(connect, capsys):
+    with rig.serving() as server:
+        connect(server.address)
+    with pytest.raises(rgpu.SessionLost):
+        torch.rgpu.synchronize()
+    rgpu.reset()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        restored = pool.submit(lambda: torch.ones(1).to("rgpu").item())
+        with rig.serving("--port", str(server.port)):
+            assert restored.result() == 1
+    assert "Waiting for the server" in capsys.readouterr().err

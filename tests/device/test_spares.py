@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import late
 import rgpu
 import rig
 from outboard.server.plan import CALLS_BEFORE_REUSE
@@ -40,9 +41,9 @@ def test_a_failure_is_not_hidden_by_a_spares_old_value():
     x = torch.ones(4, device="rgpu")
     for _ in CALLS:
         x.neg()
-    y = (x & x).neg()
+    y = late.fail(x).neg()
     for _ in range(2):
-        with pytest.raises(rgpu.RemoteError, match="bitwise_and"):
+        with pytest.raises(rgpu.RemoteError, match="late::fail"):
             y.cpu()
     assert rig.holds(x.neg(), [-1] * 4)
 

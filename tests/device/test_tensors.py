@@ -308,3 +308,24 @@ def test_the_device_module():
         api.synchronize(count)
     with pytest.raises(RuntimeError, match=f"no device rgpu:{count}"):
         torch.zeros(1, device=f"rgpu:{count}")
+
+
+@pytest.mark.values
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32, torch.bool, torch.complex64])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda x: x.new_empty(3),
+        lambda x: torch.empty_like(x),
+        lambda x: x.new_empty_strided((2, 2), (1, 2)),
+        lambda x: torch.empty_permuted((2, 3), (1, 0), dtype=x.dtype, device=x.device),
+        lambda x: x.resize_(5),
+    ],
+)
+def test_deterministic_mode_fills_new_memory(make, dtype):
+    torch.use_deterministic_algorithms(True)
+    try:
+        made = [make(torch.zeros(2, dtype=dtype, device=device)) for device in ("rgpu", "cpu")]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    rig.assert_close(*made, equal_nan=True)

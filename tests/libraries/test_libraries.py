@@ -69,3 +69,23 @@ def test_the_lora_example_learns_and_saves_its_adapter(server, tmp_path, pretrai
     printed = run(server, tmp_path, "cuda", *command)
     before, after = map(float, re.search(r"([\d.]+) before, ([\d.]+) after", printed).groups())
     assert after < before and (tmp_path / "lora-adapter/adapter_model.safetensors").exists()
+
+
+ONNX = """
+import sys, onnx, torch
+from onnx.reference import ReferenceEvaluator
+from torch import nn
+
+layers = nn.Conv2d(1, 2, 3), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 3), nn.Softmax(1)
+model, (example, other) = nn.Sequential(*layers).eval(), torch.randn(2, 2, 1, 4, 4)
+expected = model(other).detach()
+torch.onnx.export(model.cuda(), (example.cuda(),), "m.onnx", input_names=["x"], dynamo={dynamo})
+[found] = ReferenceEvaluator(onnx.load("m.onnx")).run(None, {{"x": other.numpy()}})
+torch.testing.assert_close(torch.from_numpy(found), expected)
+"""
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+def test_an_onnx_file_computes_what_the_model_does(server, tmp_path, dynamo):
+    (tmp_path / "export.py").write_text(ONNX.format(dynamo=dynamo))
+    run(server, tmp_path, "cuda", "export.py")

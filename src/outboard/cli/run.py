@@ -1,5 +1,6 @@
 """`outboard run`: run a program against a server."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -115,4 +116,7 @@ def run(
 
 
 def _alias_variables(gpus: int) -> dict[str, str]:
-    return {settings.CUDA_ALIAS.name: str(gpus), **(settings.startup_path() if gpus else {})}
+    variables = {settings.CUDA_ALIAS.name: str(gpus), **(settings.startup_path() if gpus else {})}
+    if settings.GPU_MASK in os.environ:
+        variables[settings.INHERITED_MASK.name] = os.environ[settings.GPU_MASK]
+    return variables

@@ -1,7 +1,10 @@
 """`torch.rgpu`: the device's counterpart of `torch.cuda`."""
 
+from typing import Any
+
 import torch
 
+from outboard.device import housekeeping
 from outboard.device.captures import (
     CUDAGraph,
     graph,
@@ -117,7 +120,9 @@ def _is_in_bad_fork() -> bool:
     return False  # A forked child opens a session of its own.
 
 
-def __getattr__(name: str) -> bool:
+def __getattr__(name: str) -> Any:
+    if name in housekeeping.CALLS:
+        return housekeeping.CALLS[name]
     # Activation checkpointing replays dropout only if this is true. Its gradients need that.
     if name == "_initialized":
         return core.has_session()

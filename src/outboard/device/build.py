@@ -4,6 +4,7 @@ PyTorch's C++ interface changes with every release, so no wheel could hold a bui
 result is a cache: it appears whole or not at all, and deleting it loses nothing.
 """
 
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -20,7 +21,7 @@ from types import ModuleType
 import filelock
 import torch
 
-from outboard import settings
+from outboard import built, settings
 from outboard.errors import BuildFailed
 
 MODULE_NAME = "outboard_core"
@@ -38,18 +39,17 @@ _INSTALL_COMPILER = (
 def load_core(announce: Callable[[str], None]) -> ModuleType:
     """Return the core. `announce` hears of a build, which takes a while."""
     library = library_path()
-    if library.exists():
-        try:
+    if built.is_whole(library):
+        with contextlib.suppress(ImportError):  # A damaged cache is only a reason to build again.
             return _load(library)
-        except ImportError:  # A damaged cache is only a reason to build again.
-            library.unlink(missing_ok=True)
+        built.discard(library)
     command = _compile_command()
     announce(f"Building the native core for torch {torch.__version__}. This happens once.")
     try:
         library.parent.mkdir(parents=True, exist_ok=True)
         # The system drops this lock with its process, so a killed build blocks nobody.
         with filelock.FileLock(library.with_suffix(".lock")):
-            if not library.exists():
+            if not built.is_whole(library):
                 _compile(command, library)
         return _load(library)
     except OSError as error:
@@ -136,6 +136,7 @@ def _compile(command: list[str], library: Path) -> None:
                 f"compiler that knows C++20. {_INSTALL_COMPILER}, or set CXX to yours.",
             )
         os.replace(Path(folder, "core.so"), library)
+        built.seal(library)
 
 
 def _load(library: Path) -> ModuleType:

@@ -25,6 +25,9 @@ class Link(Protocol):
 
     def has_unconfirmed_work(self) -> bool: ...
 
+    def last_work(self) -> int:
+        """Return the number of the last command that was queued and needs no reply."""
+
     def drain(self, seconds: float) -> bool:
         """Wait for the server to finish, and say whether it did. Failures stay unread."""
 
@@ -128,6 +131,31 @@ class Core(Protocol):
     def doubt_memory(self) -> None:
         """Stop assuming that what has fitted before will fit again."""
 
+    def confirm_peak(self) -> None:
+        """Wait, if this step has made a new peak near the limit of memory."""
+
+    def withhold_bytes(self, state: torch.Tensor) -> None:
+        """Make every way to a CPU tensor's memory raise."""
+
+    def supply_bytes(self, state: torch.Tensor, data: bytes) -> None:
+        """Give such a tensor its memory, and stop dispatching it to Python."""
+
+    def mark_state(self, tensor: torch.Tensor, state: int) -> None:
+        """This and the next two are described in csrc/model_state.h."""
+
+    def succeed(self, next: torch.Tensor, last: torch.Tensor) -> None: ...
+
+    def note_first_step(self, tensor: torch.Tensor) -> None: ...
+
+    def resume_updates(self) -> None: ...
+
+    def sync_debug_mode(self) -> int: ...
+
+    def set_sync_debug_mode(self, mode: int) -> None: ...
+
+    def note_synchronizing(self) -> None:
+        """Warn or raise, if that mode asks for it."""
+
     def current_index(self) -> int: ...
 
     def set_index(self, index: int) -> None:
@@ -138,6 +166,8 @@ class Core(Protocol):
 
     def alias_cuda(self, gpus: int) -> None:
         """Make cuda:N mean rgpu:N from now on, for N below `gpus`."""
+
+    def show_gpus(self, gpus: int) -> None: ...
 
     def translate(self, device: torch.device) -> torch.device:
         """Under the alias, give rgpu:N for cuda:N. Give any other device as it is."""

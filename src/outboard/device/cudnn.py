@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import is_fake
 
 from outboard.device import session
 from outboard.device.autocast import lowered
@@ -28,8 +29,8 @@ session.on_connect.append(lambda _: _dropout_states.clear())
 
 def _is_real(tensor: Tensor) -> bool:
     """The server cannot be asked about fake tensors, and has no use for empty ones."""
-    keys = torch._C._dispatch_keys(tensor)
-    return not keys.has(torch._C.DispatchKey.Python) and tensor.numel() > 0
+    is_subclass = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+    return not (is_subclass and is_fake(tensor)) and tensor.numel() > 0
 
 
 def batch_norm(

@@ -3,6 +3,7 @@
 For any other device, PyTorch's formula reads a value, and so would wait in every backward.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -25,6 +26,24 @@ class _Extreme(torch.autograd.Function):
         return None, is_chosen * (gradient / is_chosen.sum())
 
 
+@functools.cache
+def _function_for(op: Any) -> Any:
+    """Its node is then a MaxBackward or the like, as PyTorch's own is."""
+    return type(op.overloadpacket.__name__.title(), (_Extreme,), {})
+
+
+def _unrecorded(op: Any, x: torch.Tensor) -> Any:
+    """The profiler has recorded this call already."""
+    is_recording = torch.autograd._profiler_enabled()
+    if is_recording:
+        torch.autograd._enable_record_function(False)
+    try:
+        return _function_for(op).apply(op, x)
+    finally:
+        if is_recording:
+            torch.autograd._enable_record_function(True)
+
+
 def reduce(op: Any, native: Any, keys: Any, x: torch.Tensor) -> Any:
     """`native` is PyTorch's own kernel for autograd, which serves transforms and tracing."""
     is_plain = not (
@@ -34,5 +53,5 @@ def reduce(op: Any, native: Any, keys: Any, x: torch.Tensor) -> Any:
         or forward_ad._current_level >= 0
     )
     if is_plain and x.requires_grad and torch.is_grad_enabled():
-        return _Extreme.apply(op, x)
+        return _unrecorded(op, x)
     return native.call_boxed(keys, x)

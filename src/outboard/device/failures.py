@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import torch
 
 import outboard
-from outboard.device import session
+from outboard.device import model_state, session
 from outboard.device.core import Site, core
 from outboard.errors import RemoteError, SessionLost
 from outboard.wire import messages
@@ -49,8 +49,8 @@ class Owner(enum.IntEnum):
 
 
 _FRAMEWORK = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, outboard))
-# Other code with no file is Python's own, or written by torch.compile.
-_TYPED = ("<string>", "<stdin>", "<console>", "<input>", "<python-input", "<ipython", "<doctest")
+# Code with no file is the user's, as in a notebook. These are Python's own, and what FX traced.
+_FROZEN, _TRACED = "<frozen ", "<eval_with_key>"
 _LIBRARIES = tuple(
     folder + os.sep
     for folder in (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.USER_SITE)
@@ -59,27 +59,36 @@ _LIBRARIES = tuple(
 
 
 def owner_of(file: str) -> int:
-    is_generated = file.startswith("<") and not file.startswith(_TYPED)
-    if is_generated or file.startswith(_FRAMEWORK):
+    if file.startswith((*_FRAMEWORK, _FROZEN)):
         return Owner.FRAMEWORK
-    return Owner.LIBRARY if file.startswith(_LIBRARIES) else Owner.USER
+    return Owner.LIBRARY if file.startswith((*_LIBRARIES, _TRACED)) else Owner.USER
 
 
 def unread_error() -> RemoteError | None:
     """Return the oldest failure that nobody has seen, and count the others as seen with it."""
-    failures, opened = [], session.if_open()
+    failures: list[messages.Failure] = []
+    skips: dict[int, messages.Skipped] = {}  # The last word on each hold.
+    opened = session.if_open()
     for body, place in opened.link.take_failures() if opened else ():
-        failure = messages.decode_reply(body)
-        assert isinstance(failure, messages.Failure)
-        failures.append(failure)
-        _note(failure, place)
-    if not failures:
+        news = messages.decode_reply(body)
+        if isinstance(news, messages.Skipped):
+            skips[news.first_command] = news
+        else:
+            assert isinstance(news, messages.Failure)
+            failures.append(news)
+            _note(news, place)
+    if not (failures or skips):
         return None
-    first, *later = failures
-    others = ""
+    core.resume_updates()
+    first, *later = failures or [next(iter(skips.values())).failure]
+    more = "" if failures else "\nA later step still used its result."
     if later:
-        others = f"\n{len(later)} more failed after it, the last being {_describe(later[-1])}."
-    return _error(first, others)
+        more = f"\n{len(later)} more failed after it, the last being {_describe(later[-1])}."
+    steps = model_state.take_back(first.command, list(skips.values()))
+    if skips:
+        which = f"{steps} optimizer steps were" if steps > 1 else "That step was"
+        more += f"\n{which} skipped: weights, buffers and optimizer state were left as they were."
+    return _error(first, more)
 
 
 def _note(failure: messages.Failure, place: Site) -> None:
@@ -106,6 +115,7 @@ def raise_failure(reply: bytes) -> None:
         raise error
     failure = messages.decode_reply(reply)
     if isinstance(failure, messages.Failure):
+        core.resume_updates()
         raise _error(failure, "\nThis tensor depends on that operation, so it has no value.")
 
 
@@ -138,7 +148,9 @@ def _describe(failure: messages.Failure) -> str:
 
 def _error(failure: messages.Failure, more: str) -> RemoteError:
     text = f"{_describe(failure)} failed on the server: {failure.text}{more}"
-    return _make_error(failure.kind if failure.kind in _USUAL_TYPES else "", text)
+    error = _make_error(failure.kind if failure.kind in _USUAL_TYPES else "", text)
+    error.op, error.remote_message = failure.operation, failure.text
+    return error
 
 
 def _make_error(kind: str, text: str) -> RemoteError:
@@ -151,7 +163,7 @@ def _error_class(kind: str) -> type[RemoteError]:
         return RemoteError
 
     def reduce(error: RemoteError) -> tuple[Any, ...]:  # Pickle cannot find this class by name.
-        return _make_error, (kind, *error.args)
+        return _make_error, (kind, *error.args), vars(error)
 
     members = {"__module__": "rgpu", "__reduce__": reduce}
     return type(f"Remote{kind}", (RemoteError, _USUAL_TYPES[kind]), members)

@@ -24,8 +24,16 @@ def translated(value: Any) -> Any:
     return core.translate(value) if isinstance(value, torch.device) else value
 
 
+def _indexed(value: Any) -> Any:
+    if (ours := translated(value)) is value or torch.device(ours) == torch.device(value):
+        return value
+    index = torch.device(ours).index
+    return torch.device("rgpu", core.current_index() if index is None else index)
+
+
 def translate_call(arguments: Any, keywords: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    return tuple(map(translated, arguments)), {k: translated(v) for k, v in keywords.items()}
+    """A bare "cuda" becomes the current device, which is what it would have come to mean."""
+    return tuple(map(_indexed, arguments)), {k: _indexed(v) for k, v in keywords.items()}
 
 
 def index_of(device: DeviceLike) -> int:

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
+from outboard.device import padding
 from outboard.wire.graphs import SPARSE_OPERATION
 from outboard.wire.plans import schema_digest
 
 PYTHON_KERNELS: dict[str, Callable[..., Any]] = {
     "_efficientzerotensor": torch.zeros,
     "record_stream": lambda tensor, stream: None,  # There is one stream.
-    # This keeps nn.TransformerEncoder from turning its input into a nested tensor.
-    "_nested_tensor_from_mask_left_aligned": lambda tensor, mask: False,
+    "_nested_tensor_from_mask": padding.from_mask,
 }
 # Their composite kernels only allocate, change a layout or look at one, so they run here.
 # Several alias their input without saying so. The core and sparse.py have the kernels.

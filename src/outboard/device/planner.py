@@ -1,11 +1,10 @@
 """What happens when the core has no plan for a call: predict its outputs, or ask the server.
 
-Whenever the prediction fails, the server has the last word. So an error at the call is the real
-kernel's own, and a meta kernel that is too strict costs one wait and no more.
+Whenever the prediction fails, or the call looks like a mistake, the server has the last word. So an
+error at the call is the real kernel's own, and a check that is too strict costs one wait.
 """
 
 import functools
-import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import torch
 from outboard.device import session
 from outboard.device.captures import raise_not_capturable
 from outboard.device.compiling import segments
+from outboard.device.core import core
 from outboard.device.layouts import DTYPE_NUMBERS, DTYPES, META
 from outboard.device.operations import Traits, traits_of
 from outboard.device.prediction import Unpredictable, predict
@@ -21,7 +21,7 @@ from outboard.errors import ProtocolError
 from outboard.wire import messages, plans
 from outboard.wire.graphs import GRAPH_OPERATION
 
-_KEY = messages.decoder(tuple[int, str, tuple[plans.Argument, ...], int])
+_KEY = messages.decoder(tuple[int, str, tuple[plans.Argument, ...], int, bytes | None, int, int])
 _OPERANDS = messages.decoder(list[Any])
 _MASKS = {DTYPE_NUMBERS[torch.bool], DTYPE_NUMBERS[torch.uint8]}
 
@@ -36,27 +36,41 @@ class Resolution(NamedTuple):
 
 
 def resolve(
-    key: bytes, packed_operands: bytes, number: int, layouts: bytes, is_captured: bool
+    key: bytes,
+    packed_operands: bytes,
+    number: int,
+    layouts: bytes,
+    objection: bytes,
+    is_captured: bool,
 ) -> Resolution:
-    """`layouts` has the results of a structured operation, if the core could predict them."""
-    _, name, arguments, device = _KEY.decode(key)
+    """`layouts` has the results of a structured operation, if the core could predict them.
+
+    `objection` is what the CPU's kernel has against the call, if anything.
+    """
+    _, name, arguments, device, states, phase, _ = _KEY.decode(key)
     traits = traits_of(name)
     with torch._C.DisableTorchFunction():
-        operation = _describe(traits, arguments, device)
+        operation = _describe(traits, arguments, device, states, phase)
         if name == GRAPH_OPERATION:
             return _define(number, *segments.plan(operation))
         operands = _OPERANDS.decode(packed_operands)
         if _must_wait(traits, arguments):
             if is_captured:
                 raise_not_capturable(f"{name}, whose result the program has to wait for,")
-            return _ask(number, operation, operands, is_captured, is_reusable=False)
+            core.note_synchronizing()
+            return _ask(number, operation, operands, is_captured, False, bool(objection))
         try:
             prediction = predict(traits, operation.arguments, operands, layouts)
         except Exception as error:
             is_aten = name.startswith("aten::")  # Nothing says that another's shapes will repeat.
-            doubted = is_aten and not isinstance(error, Unpredictable)
+            doubted = bool(objection) or (is_aten and not isinstance(error, Unpredictable))
             return _ask(number, operation, operands, is_captured, is_aten, doubted)
-        corrections = session.current().corrections
+        opened = session.current()
+        corrections = opened.corrections
+        if doubt := opened.doubts.about(traits, arguments, objection):
+            answer = _ask(number, operation, operands, is_captured, is_reusable=True, doubted=True)
+            opened.doubts.overrule(doubt)
+            return answer
         if not corrections.are_needed(traits, arguments):
             return _define(number, operation, prediction.outputs, prediction.resizes)
         if not prediction.resizes and (
@@ -89,7 +103,7 @@ def _ask(
     doubted: bool = False,
 ) -> Resolution:
     """Have the server run the call. In a capture nothing runs, so there it is only tried."""
-    call = messages.Call(threading.get_native_id(), operation, operands, doubted, is_captured)
+    call = messages.Call(number, operation, operands, doubted, is_captured)
     reply = session.request(call)
     if not isinstance(reply, messages.Called):
         raise ProtocolError(f"The server answered {operation.name} with {type(reply).__name__}.")
@@ -104,7 +118,11 @@ def _ask(
 
 
 def _describe(
-    traits: Traits, arguments: tuple[plans.Argument, ...], device: int
+    traits: Traits,
+    arguments: tuple[plans.Argument, ...],
+    device: int,
+    states: bytes | None,
+    phase: int,
 ) -> plans.Operation:
     writes = traits.writes
     if traits.statistics:
@@ -124,6 +142,8 @@ def _describe(
         traits.overwrites and writes == traits.writes,
         traits.first_note,
         device,
+        states if writes else None,
+        phase,
     )
 
 

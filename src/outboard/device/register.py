@@ -13,10 +13,12 @@ from outboard.device import (
     compiling,
     extremes,
     local_gpu,
+    model_state,
     profiling,
     progress,
     routes,
     saving,
+    sending,
     session,
     shutdown,
     sparse,
@@ -26,6 +28,10 @@ from outboard.device.operations import PYTHON_KERNELS, remote_operations
 from outboard.errors import Unsupported
 from outboard.wire.graphs import SCHEMAS
 
+_PARTS = (
+    *(saving, sending, autocast, captures, compiling),
+    *(local_gpu, model_state, profiling, progress, shutdown),
+)
 _aten = torch.library.Library("aten", "IMPL")
 _own = torch.library.Library("outboard", "FRAGMENT")
 
@@ -43,7 +49,7 @@ def register_device() -> None:
     _register_kernels()
     torch._register_device_module("rgpu", api)
     torch.utils.generate_methods_for_privateuse1_backend()
-    for part in (saving, autocast, captures, compiling, local_gpu, profiling, progress, shutdown):
+    for part in _PARTS:
         part.install()
     # transformers would otherwise download native GPU kernels, and launch them on this machine.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")

@@ -17,6 +17,8 @@ from outboard.wire.plans import MAX_DEVICES
 
 
 class LazyState(torch.Tensor):
+    """A use that passes neither of these methods finds no memory, and raises."""
+
     snapshot: Snapshot
 
     @classmethod
@@ -27,17 +29,15 @@ class LazyState(torch.Tensor):
             fill_state(leaf)
         return function(*arguments, **keywords or {})
 
+    __torch_dispatch__ = __torch_function__  # type: ignore[assignment]
+
 
 def fill_state(state: Any) -> None:
     """Make a lazy state into a plain tensor with its bytes."""
     if type(state) is LazyState:
-        data = bytearray(session.value_of(state.snapshot.reply()))
-        with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
-            state.untyped_storage().copy_(
-                torch.frombuffer(data, dtype=torch.uint8).untyped_storage()
-            )
+        core.supply_bytes(state, session.value_of(state.snapshot.reply()))
         state.__class__ = torch.Tensor  # type: ignore[assignment]
-        del state.snapshot
+        vars(state).pop("snapshot", None)
 
 
 def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
@@ -45,6 +45,7 @@ def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
     size = session.current().device.generator_state_bytes
     with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
         state = torch.Tensor._make_subclass(LazyState, torch.zeros(size, dtype=torch.uint8))
+    core.withhold_bytes(state)
     state.snapshot = core.Snapshot(generator)
     return state
 

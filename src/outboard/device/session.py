@@ -1,8 +1,10 @@
 """This process's session: opened at first use, so that a fork after `import rgpu` works."""
 
+import contextlib
 import hashlib
 import operator
 import os
+import socket
 import threading
 import time
 import warnings
@@ -10,18 +12,22 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import torch
 
 from outboard import settings
 from outboard.device.core import Link, core, notify
 from outboard.device.corrections import Corrections
+from outboard.device.doubts import Doubts
 from outboard.device.interrupts import interrupts_held
 from outboard.device.mender import Mender
-from outboard.errors import ProtocolError, printable
+from outboard.errors import ProtocolError, Refused, ServerUnreachable, printable
 from outboard.remote.dial import dial
 from outboard.wire import handshake, messages
-from outboard.wire.address import parse_address
+from outboard.wire.address import Address, parse_address
 from outboard.wire.token import find_token
+
+_REDIAL_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
@@ -33,12 +39,17 @@ class Session:
     handshake_seconds: float
     cached: frozenset[bytes]  # The starts of the digests in the server's upload cache.
     corrections: Corrections
+    doubts: Doubts
 
 
 # Each is called with a new session's device, before any operation can run on it.
 on_connect: list[Callable[[handshake.DeviceFacts], None]] = []
 
+# Which of the server's GPUs a new session asks for. None of them means all.
+choose_gpus: Callable[[], tuple[int, ...]] = tuple
+
 _lock = threading.RLock()
+_lost_at: Address | None = None  # Where the last session was, if it was lost.
 _session: Session | None = None
 
 
@@ -61,24 +72,49 @@ def if_open() -> Session | None:
         return _session if core.has_session() else None
 
 
+def has_ever_connected() -> bool:
+    return _session is not None
+
+
 def reset() -> None:
     """End the session, if there is one. The next use of the device opens another."""
+    global _lost_at
     with _lock:
         if session := if_open():
+            _lost_at = session.mender.address if session.link.has_ended() else None
             try:
                 session.mender.end("rgpu.reset() ended this tensor's session")
             finally:
                 core.abandon_session()
 
 
+def _dial(
+    address: Address, hello: handshake.Hello, patience_seconds: float
+) -> tuple[socket.socket, handshake.Welcome, float]:
+    """Also return the seconds taken. A server that was lost may still be starting again."""
+    global _lost_at
+    deadline = time.monotonic() + (patience_seconds if address == _lost_at else 0)
+    _lost_at, has_told = None, False
+    while True:
+        started = time.monotonic()
+        try:
+            return *dial(address, hello), time.monotonic() - started
+        except ServerUnreachable:
+            if time.monotonic() >= deadline:
+                raise
+        if not has_told:
+            notify(f"Waiting for the server at {address}, for up to {patience_seconds:g} s.")
+        has_told = True
+        time.sleep(_REDIAL_SECONDS)
+
+
 def _open() -> Session:
     address = parse_address(settings.OPSERVER.read(), settings.OPSERVER.name)
     patience_seconds, is_blocking = settings.RECONNECT_SECONDS.read(), settings.BLOCKING.read()
     ours = str(torch.__version__)
-    hello = handshake.Hello(find_token(), ours, settings.ALLOW_VERSION_MISMATCH.read())
-    started = time.monotonic()
-    connection, welcome = dial(address, hello)
-    seconds = time.monotonic() - started
+    may_differ = settings.ALLOW_VERSION_MISMATCH.read()
+    hello = handshake.Hello(find_token(), ours, may_differ, gpus=choose_gpus())
+    connection, welcome, seconds = _dial(address, hello, patience_seconds)
     hints, size = welcome.cached or b"", handshake.HINT_BYTES
     cached = frozenset(hints[at : at + size] for at in range(0, len(hints), size))
     mender = Mender(address, hello, welcome.session, patience_seconds)
@@ -98,6 +134,7 @@ def _open() -> Session:
             seconds,
             cached,
             Corrections(welcome.device),
+            Doubts(welcome.device),
         )
         if welcome.cached is not None:
             core.use_cache()
@@ -105,6 +142,10 @@ def _open() -> Session:
         return _session
 
     with connection:
+        if opened := if_open():  # A signal handler has used the device meanwhile.
+            with contextlib.suppress(Refused, ServerUnreachable):
+                dial(address, msgspec.structs.replace(hello, wish=handshake.End(welcome.session)))
+            return opened
         if handshake.release_of(welcome.torch_version) != handshake.release_of(ours):
             warnings.warn(
                 f"The server at {address} has torch {welcome.torch_version}, and this program "

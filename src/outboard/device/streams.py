@@ -6,6 +6,7 @@ import torch
 
 from outboard.device.core import core
 from outboard.device.gpus import DeviceLike, index_of
+from outboard.errors import Unsupported
 
 
 class _AnyEvent(type):
@@ -17,18 +18,36 @@ class Event(metaclass=_AnyEvent):
     """Makes a plain torch.Event, because PyTorch refuses to time one against a subclass."""
 
     def __new__(
-        cls, enable_timing: bool = False, blocking: bool = False, interprocess: bool = False
+        cls,
+        enable_timing: bool = False,
+        blocking: bool = False,
+        interprocess: bool = False,
+        external: bool = False,
     ) -> Any:
         if interprocess:
-            raise NotImplementedError("rgpu has no events between processes: each has a session.")
+            raise Unsupported(
+                "An event cannot be shared between processes: each has a session of its own.",
+                "Use multiprocessing's own Event.",
+            )
         return torch.Event("rgpu", enable_timing=enable_timing)
 
 
 class Stream(torch.Stream):
+    priority = 0  # There is one real stream, so none can come first.
+
     def __new__(cls, device: DeviceLike = None, priority: int = 0, **identity: int) -> Self:
         if identity:
             return super().__new__(cls, **identity)
         return super().__new__(cls, torch.device("rgpu", index_of(device)))  # type: ignore[call-arg]
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, 0
+
+    @property
+    def cuda_stream(self) -> int:
+        """It tells streams apart, and is 0 for the default one. It is not an address."""
+        return self.stream_id
 
 
 def _with_id(stream_id: int, index: int) -> Stream:

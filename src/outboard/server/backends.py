@@ -50,6 +50,9 @@ class Backend(Protocol):
 
     def memory(self, index: int, action: str) -> MemoryUse: ...
 
+    def limit_memory(self, index: int, fraction: float | None) -> float:
+        """Set the session's share of a device, within the server's own limit, and return it."""
+
     def budget_bytes(self) -> int:
         """Return the most that this session could hold now on the fullest of its devices."""
 

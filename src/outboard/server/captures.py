@@ -16,10 +16,11 @@ from outboard.errors import ProtocolError
 from outboard.server import choices
 from outboard.server.backends import DeviceGraph
 from outboard.server.calls import Context, tensor_operands
+from outboard.server.holding import is_spared, state_changed_by
 from outboard.server.plan import Plan
 from outboard.wire import messages
 from outboard.wire.messages import SCRATCH_SLOTS
-from outboard.wire.plans import Generator, has_operand
+from outboard.wire.plans import Generator, Phase, State, has_operand
 
 _ALLOCATING, _RESTORING = "Allocating a tensor", "Restoring a random state"
 
@@ -42,6 +43,9 @@ class Capture:
         # For each storage that was there before or is there after: whether its old value is read.
         self._is_read: dict[int, bool] = {}
         self._written = set(self._results)
+        self._spared: set[int] = set()  # The model's state among them.
+        self.state: int = State.NONE  # The highest that it changes.
+        self.phase = Phase.OTHER
         self._allocated_at: dict[int, int] = {}  # The step, by scratch slot, until it is freed.
         self._own_plans: dict[int, Plan] = {}  # The client may make the server forget its own.
         self._states: dict[int, torch.Tensor] = {}
@@ -86,6 +90,10 @@ class Capture:
         given = zip(filter(has_operand, operation.arguments), entry[1:], strict=False)
         self._drawn_from.update(number for part, number in given if type(part) is Generator)
         operands = list(tensor_operands(operation, entry[1 : plan.first_output]))
+        self._spared.update(t.slot for nth, t in enumerate(operands) if is_spared(operation, nth))
+        self.state = max(self.state, state_changed_by(operation))
+        if operation.phase == Phase.FORWARD:
+            self.phase = Phase.FORWARD
         for tensor in sorted(operands, key=lambda tensor: tensor.is_written):
             is_scratch = tensor.slot >= SCRATCH_SLOTS
             is_replaced = tensor.is_written and (
@@ -178,7 +186,7 @@ class Capture:
 
     def poison_written(self, failure: messages.Failure) -> None:
         """A replay is all or nothing."""
-        for slot in self._written:
+        for slot in self._written - self._spared:
             self._storages.poison(slot, failure, self._results.get(slot))
 
     def _run(self) -> None:

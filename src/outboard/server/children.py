@@ -74,7 +74,14 @@ class Children:
         self._endings: collections.OrderedDict[str, Refusal] = collections.OrderedDict()
         self._last_number = 0
 
-    def start(self, connection: socket.socket, peer: Address) -> Refusal | None:
+    def start(
+        self, connection: socket.socket, peer: Address, gpus: tuple[int, ...]
+    ) -> Refusal | None:
+        if max(gpus, default=0) >= (count := len(self._options.facts.gpus)):
+            return Refusal(
+                f"The program asks for GPU {max(gpus)}, and the server offers {count}.",
+                "Correct --gpus or CUDA_VISIBLE_DEVICES, or start the server with more.",
+            )
         if self._count_living() >= self._max_sessions:
             return Refusal(
                 f"It has reached its limit of {self._max_sessions} sessions.",
@@ -89,7 +96,9 @@ class Children:
                 theirs.enter_context(their_output)
                 process = os.fork()
                 if process == 0:
-                    self._become(name, connection, their_reports, their_output, [reports, output])
+                    self._become(
+                        name, gpus, connection, their_reports, their_output, [reports, output]
+                    )
         except OSError as error:
             cause = f"It cannot start a process: {error.strerror}."
             return Refusal(cause, "Try again when its machine is less busy.")
@@ -201,6 +210,7 @@ class Children:
     def _become(
         self,
         name: str,
+        gpus: tuple[int, ...],
         connection: socket.socket,
         reports: socket.socket,
         output: socket.socket,
@@ -219,7 +229,7 @@ class Children:
                     other.close()
             for descriptor in (1, 2):
                 os.dup2(output.fileno(), descriptor)
-            run_session(name, connection, reports, self._options)
+            run_session(name, connection, reports, self._options.choosing(gpus))
         except BaseException:
             traceback.print_exc()
             sys.stderr.flush()

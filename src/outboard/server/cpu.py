@@ -2,10 +2,12 @@
 
 import contextlib
 import ctypes
+import functools
 import mmap
 import resource
 import struct
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -21,6 +23,21 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc.
 _CUDA_STATE = struct.Struct("<QQ")  # A seed and an offset.
 
 
+@functools.cache
+def _add_cudas_kernels() -> torch.library.Library:
+    """Mixture-of-experts layers count tokens with histc, of integers if the device is cuda."""
+    native = torch.library.get_kernel("aten::histc", "CPU")
+
+    def histc(keys: Any, x: torch.Tensor, *rest: Any) -> Any:
+        counted = x if x.is_floating_point() or x.dtype == torch.bool else x.double()
+        return native.call_boxed(keys, counted, *rest).to(x.dtype)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):
+        library.impl("histc", histc, "CPU", with_keyset=True)
+    return library
+
+
 class CpuBackend:
     is_capturing = False
 
@@ -33,7 +50,9 @@ class CpuBackend:
         self._libc = ctypes.CDLL(None)
         self._process = psutil.Process()
         self._total_bytes = psutil.virtual_memory().total
-        self._limit_bytes = int((memory_fraction or 1) * self._total_bytes)
+        self._fraction = memory_fraction or 1.0
+        self._shares = [self._fraction] * count
+        _add_cudas_kernels()
         if memory_fraction is None and hasattr(self._libc, "malloc_trim"):
             # Keep freed blocks for the next step, as CUDA's allocator does, until `rest`.
             self._libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
@@ -43,7 +62,7 @@ class CpuBackend:
             # above it for kernels' workspaces and for Python.
             torch.ones(1 << 20).sum()  # Starts the thread pool, whose stacks count as data.
             in_use = getattr(self._process.memory_info(), "data", 0)
-            ceiling = in_use + count * self._limit_bytes + _WORKSPACE_BYTES
+            ceiling = in_use + count * int(self._fraction * self._total_bytes) + _WORKSPACE_BYTES
             with contextlib.suppress(ValueError):  # A lower limit is already in force.
                 resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
 
@@ -94,14 +113,22 @@ class CpuBackend:
     def memory(self, index: int, action: str) -> MemoryUse:
         if action == "empty_cache":
             self.rest()
-        return MemoryUse(None, self.budget_bytes(), self._total_bytes)
+        return MemoryUse(None, self._budget_of(self._shares[index]), self._total_bytes)
+
+    def limit_memory(self, index: int, fraction: float | None) -> float:
+        if fraction is not None:
+            self._shares[index] = min(fraction, self._fraction)
+        return self._shares[index]
 
     def budget_bytes(self) -> int:
+        return self._budget_of(min(self._shares))
+
+    def _budget_of(self, share: float) -> int:
         within_reach = psutil.virtual_memory().available + self._process.memory_info().rss
-        return min(self._limit_bytes, within_reach)
+        return min(int(share * self._total_bytes), within_reach)
 
     def reserve(self, index: int, sizes_bytes: Sequence[int], live_bytes: int) -> int:
-        free_bytes = self.budget_bytes() - live_bytes
+        free_bytes = self._budget_of(self._shares[index]) - live_bytes
         if sum(sizes_bytes) > free_bytes:
             raise MemoryError(
                 f"tried to allocate {sum(sizes_bytes) >> 20} MiB, with {live_bytes >> 20} MiB in "

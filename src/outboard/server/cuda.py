@@ -22,6 +22,7 @@ class CudaBackend:
 
     def __init__(self, devices: Sequence[torch.device], memory_fraction: float | None) -> None:
         self._devices, self._fraction = devices, memory_fraction
+        self._shares = dict.fromkeys(devices, memory_fraction or 1.0)
         self._in_use: list[torch.device] = []
         self._graph_makers: dict[torch.device, GraphMaker] = {}
         self.is_capturing = False
@@ -111,6 +112,13 @@ class CudaBackend:
         unused = self._budget_of(device) - torch.cuda.memory_reserved(device)
         return MemoryUse(stats, max(unused, 0), torch.cuda.mem_get_info(device)[1])
 
+    def limit_memory(self, index: int, fraction: float | None) -> float:
+        device = self.device(index)
+        if fraction is not None:
+            self._shares[device] = min(fraction, self._fraction or 1.0)
+            torch.cuda.set_per_process_memory_fraction(self._shares[device], device)
+        return self._shares[device]
+
     def budget_bytes(self) -> int:
         return min(map(self._budget_for_tensors, self._in_use))
 
@@ -121,7 +129,7 @@ class CudaBackend:
     def _budget_of(self, device: torch.device) -> int:
         free_bytes, total_bytes = torch.cuda.mem_get_info(device)
         within_reach = free_bytes + torch.cuda.memory_reserved(device)
-        return min(int((self._fraction or 1) * total_bytes), within_reach)
+        return min(int(self._shares[device] * total_bytes), within_reach)
 
     def reserve(self, index: int, sizes_bytes: Sequence[int], live_bytes: int) -> int:
         device = self.device(index)

@@ -2,20 +2,23 @@
 
 A failure never ends in a value: it poisons what the command would have written, and whatever is
 later computed from that. The client hears of each first failure once, and the session goes on.
+The model's state is spared: see holding.py.
 """
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol, get_args
 
 import torch
 
 from outboard.errors import ProtocolError
-from outboard.server import choices
+from outboard.server import choices, housekeeping
 from outboard.server.backends import Backend
 from outboard.server.calls import Context, tensor_operands
 from outboard.server.captures import Capture, StepFailed
 from outboard.server.discovery import discover, try_on_zeros
 from outboard.server.graphs import Graphs
+from outboard.server.holding import Hold, is_spared, state_changed_by
 from outboard.server.plan import Plan
 from outboard.server.spares import Reusable
 from outboard.server.sparse import run_sparse
@@ -28,11 +31,11 @@ from outboard.wire.graphs import GRAPH_OPERATION, SPARSE_OPERATION
 from outboard.wire.messages import Failure
 
 MAX_ERROR_CHARS = 4000
-MAX_HELD_RESULTS = 1024
 _USUAL_TYPES = (
     *(torch.OutOfMemoryError, torch.linalg.LinAlgError, torch.AcceleratorError),
     *(NotImplementedError, IndexError, TypeError, ValueError),
 )
+_NO_PLANS: dict[int, Plan] = {}
 _UPLOADING, _CAPTURING = "Copying to the device", "Capturing a CUDA graph"
 # What the user did, for a command that is not an operation.
 _ACTIVITIES = {
@@ -45,6 +48,7 @@ _ACTIVITIES = {
     messages.ChooseAttention: "aten::scaled_dot_product_attention",
     messages.ChooseBatchNorm: "aten::batch_norm",
     messages.ChooseRnn: "A recurrent layer",
+    messages.Housekeeping: "A call of torch.cuda",
 }
 # Going on after one of these has failed would give wrong values, with no tensor to poison for them.
 _VITAL = (
@@ -79,13 +83,14 @@ class Executor:
         }
         self._context = Context(backend, self._storages, self._generators, own_kernels)
         self._plans: dict[int, Plan] = {}
-        self._held: dict[int, list[Views]] = {}  # By the client's thread.
+        self._held: dict[int, list[Views]] = {}  # By the number of their plan.
+        self._hold = Hold(lambda skipped: replies.send(Kind.FAILURE, messages.encode(skipped)))
         self._captures: dict[int, Capture] = {}
         self._handler_of = self._handlers()
 
     def run(self, entries: list[Any]) -> None:
         """Run the entries of one frame. This loop is the server's hot path."""
-        free, find_plan = self._storages.slots.pop, self._plans.get
+        free, find_plan = self._storages.slots.pop, self._plan_finder()
         spares, number = self._storages.spares, self.last_command
         for entry in entries:
             if entry.__class__ is int:
@@ -103,13 +108,37 @@ class Executor:
             except (IndexError, TypeError):
                 plan = None
             if plan is None:
-                self._obey(messages.to_command(entry), number)
+                self._run_slowly(entry, number)
+                find_plan = self._plan_finder()
                 continue
             try:
                 plan.run(entry)
             except Exception as error:
                 self._recover(plan, entry, number, error)
+                find_plan = self._plan_finder()
         self.last_command = number
+
+    def _plan_finder(self) -> Callable[[int], Plan | None]:
+        """In a hold it finds none, so that the hot path needs no test for one."""
+        return _NO_PLANS.get if self._hold.failure else self._plans.get
+
+    def _run_slowly(self, entry: list[Any], number: int) -> None:
+        plan = self._plans.get(entry[0]) if entry and entry[0].__class__ is int else None
+        if plan is None:
+            return self._obey(messages.to_command(entry), number)
+        try:
+            self._admit(plan.operation, number)
+        except Poisoned as error:
+            return self._spoil(plan, entry, number, error.failure)
+        try:
+            plan.run(entry)
+        except Exception as error:
+            self._recover(plan, entry, number, error)
+
+    def _admit(self, operation: plans.Operation, number: int) -> None:
+        """What only overwrites, as loading a checkpoint does, owes nothing to the failed step."""
+        changes_state = bool(operation.states) and not operation.overwrites
+        self._hold.admit(number, operation.phase, changes_state)
 
     def drop_spares(self) -> None:
         self._storages.spares.clear()
@@ -129,49 +158,68 @@ class Executor:
             raise DeviceBroken(_first_line(error)) from error
 
     def _recover(self, plan: Plan, entry: list[Any], number: int, error: Exception) -> None:
-        operands = entry[1 : plan.first_output]
         if isinstance(error, Poisoned):
             try:
-                if self._cure(plan.operation, operands):
-                    return plan.run(entry)
+                with self._curing(plan.operation, entry[1 : plan.first_output]) as cured:
+                    if cured:
+                        return plan.run(entry)
             except Exception as second_error:
                 error = second_error
-        failure = self._fail(plan.operation.name, number, error)
-        self._poison_written(plan.operation, operands, failure)
+        self._spoil(plan, entry, number, self._fail(plan.operation.name, number, error))
+
+    def _spoil(self, plan: Plan, entry: list[Any], number: int, failure: Failure) -> None:
+        self._poison_written(plan.operation, entry[1 : plan.first_output], number, failure)
         slots = entry[plan.first_output :]
         if len(slots) != len(plan.views) or not all(type(slot) is int for slot in slots):
             raise ProtocolError(f"A call of {plan.operation.name[:200]} has the wrong slots.")
         for slot, view in zip(slots, plan.views, strict=True):
             self._storages.poison(slot, failure, view.span_bytes)
 
-    def _cure(self, operation: plans.Operation, operands: Sequence[Any]) -> bool:
-        """If every poisoned operand is about to be overwritten whole, give each new memory."""
+    @contextlib.contextmanager
+    def _curing(
+        self, operation: plans.Operation, operands: Sequence[Any]
+    ) -> Iterator[dict[int, Views]]:
+        """If every poisoned operand is about to be overwritten whole, give each new memory.
+
+        Yield what those slots held. They get it back if the block raises.
+        """
         storages = self._storages
         sick = [t for t in tensor_operands(operation, operands) if storages.is_poisoned(t.slot)]
-        curable = operation.overwrites and all(
+        if not operation.overwrites or not all(
             t.is_written and storages.fills(t.slot, t.view) for t in sick
-        )
-        if curable:
-            device = self._backend.device(operation.device)
-            for tensor in sick:
-                storages.allocate(tensor.slot, tensor.view.span_bytes, device)
-        return curable and bool(sick)
+        ):
+            sick = []
+        poisons = {tensor.slot: storages.slots[tensor.slot] for tensor in sick}
+        try:
+            for slot, _, view, _ in sick:
+                storages.allocate(slot, view.span_bytes, self._backend.device(operation.device))
+            yield poisons
+        except Exception:
+            storages.slots.update(poisons)
+            raise
 
     def _poison_written(
-        self, operation: plans.Operation, operands: Sequence[Any], failure: Failure
+        self, operation: plans.Operation, operands: Sequence[Any], number: int, failure: Failure
     ) -> None:
         try:
-            written = [t for t in tensor_operands(operation, operands) if t.is_written]
+            tensors = list(tensor_operands(operation, operands))
         except (TypeError, ValueError, KeyError) as error:
             raise ProtocolError(f"A call of {operation.name[:200]} is malformed.") from error
-        for tensor in written:
-            self._storages.poison(tensor.slot, failure)
+        self._hold.note_poison(failure, operation.phase)
+        if state := state_changed_by(operation):
+            self._hold.note_skipped(failure, number, state)
+        may_have_moved = failure.is_mispredicted and failure.command == number
+        for nth, tensor in enumerate(tensors):
+            is_kept = is_spared(operation, nth) and not (may_have_moved and operation.overwrites)
+            if tensor.is_written and not is_kept:
+                self._storages.poison(tensor.slot, failure)
 
     def _fail(self, activity: str, number: int, error: Exception) -> Failure:
         if isinstance(error, Poisoned):
             return error.failure
         failure = self._describe(activity, number, error)
         self._replies.send(Kind.FAILURE, messages.encode(failure), number)
+        self._hold.begin(failure)
         return failure
 
     def _describe(self, activity: str, number: int, error: BaseException) -> Failure:
@@ -209,7 +257,7 @@ class Executor:
                 # this error at the call, and may go on with its tensors as on a local GPU.
                 is_untouched = command.doubted or failure.kind == "OutOfMemoryError"
                 if not command.is_trial and (isinstance(error, Poisoned) or not is_untouched):
-                    self._poison_written(command.operation, command.operands, failure)
+                    self._poison_written(command.operation, command.operands, number, failure)
                 return failure
             case messages.Reserve():
                 return self._fail(command.operation, number, error)
@@ -219,6 +267,9 @@ class Executor:
                     activity, cause = error.activity, error.error
                 failure = self._fail(activity, number, cause)
                 capture.poison_written(failure)
+                self._hold.note_poison(failure, plans.Phase.BACKWARD)
+                if capture.state:
+                    self._hold.note_skipped(failure, number, capture.state)
                 return failure
         if isinstance(command, _VITAL):
             raise ProtocolError(f"{type(command).__name__} failed: {error}") from error
@@ -242,9 +293,9 @@ class Executor:
             m.Poison: self._poison_upload,
             m.Define: lambda c, _: self._define(c),
             m.Forget: lambda c, _: self._forget(c.plan),
-            m.Call: lambda c, _: self._call(c),
+            m.Call: self._call,
             m.Adopt: lambda c, _: storages.slots.update(
-                zip(c.slots, self._held.pop(c.thread), strict=True)
+                zip(c.slots, self._held.pop(c.plan), strict=True)
             ),
             m.Configure: lambda c, _: choices.follow(c),
             m.ConfigureAllocator: lambda c, _: m.Done(backend.configure_allocator(c.settings)),
@@ -260,7 +311,11 @@ class Executor:
             m.DropGraph: lambda c, _: graphs.drop(c.number),
             m.ReportCompiling: lambda c, _: graphs.report(),
             m.DefineCapture: self._capture,
-            m.Replay: lambda c, _: self._captures[c.number].replay(),
+            m.Replay: self._replay,
+            m.ResumeUpdates: lambda c, _: self._hold.end(),
+            m.Inherit: self._inherit,
+            m.LimitMemory: lambda c, _: self._limit(c),
+            m.Housekeeping: lambda c, _: m.Done(housekeeping.perform(c, backend.device(c.device))),
             m.DropCapture: lambda c, _: self._drop_capture(c.number),
             **dict.fromkeys(get_args(GeneratorCommand), lambda c, _: self._generators.perform(c)),
             **dict.fromkeys(get_args(EventCommand), lambda c, _: self._events.perform(c)),
@@ -281,8 +336,28 @@ class Executor:
             self._backend.reserve(command.device, command.sizes_bytes, command.live_bytes)
         )
 
+    def _limit(self, command: messages.LimitMemory) -> messages.Done:
+        fraction = self._backend.limit_memory(command.device, command.fraction)
+        self.on_new_budget()
+        return messages.Done(fraction)
+
+    def _inherit(self, command: messages.Inherit, number: int) -> None:
+        """State that is replaced, and not changed in place, keeps its value through a failure."""
+        storages, slot = self._storages, command.slot
+        if slot == command.source:
+            self._hold.note_first_step()
+        elif (failure := storages.failure_of(slot)) and not storages.is_poisoned(command.source):
+            storages.copy(slot, command.source)
+            self._hold.note_skipped(failure, number, command.state)
+
+    def _replay(self, command: messages.Replay, number: int) -> None:
+        capture = self._captures[command.number]
+        self._hold.admit(number, capture.phase, bool(capture.state))
+        capture.replay()
+
     def _define(self, command: messages.Define) -> None:
-        self._forget(command.plan)
+        if replaced := self._plans.get(command.plan):
+            replaced.release()
         self._plans[command.plan] = Plan(command.operation, command.outputs, self._context)
 
     def _drop_capture(self, number: int) -> None:
@@ -290,6 +365,7 @@ class Executor:
             capture.release()
 
     def _forget(self, number: int) -> None:
+        self._held.pop(number, None)
         if plan := self._plans.pop(number, None):
             plan.release()
 
@@ -315,18 +391,18 @@ class Executor:
             self._storages.poison(slot, failure, size_bytes)
         return messages.NotCaptured(failure, step)
 
-    def _call(self, command: messages.Call) -> messages.Called:
+    def _call(self, command: messages.Call, number: int) -> messages.Called:
         if command.is_trial:
             return try_on_zeros(command, self._context)
-        # Results that were never adopted belong to calls that Ctrl-C cut short.
-        self._held.pop(command.thread, None)
-        if len(self._held) >= MAX_HELD_RESULTS:
-            del self._held[next(iter(self._held))]
-        if not command.doubted:
-            self._cure(command.operation, command.operands)
-        reply, held = discover(command, self._context)
+        self._admit(command.operation, number)
+        with self._curing(command.operation, command.operands) as poisons:
+            reply, held = discover(command, self._context)
+        if poisons and reply.resizes:  # So it wrote only a part, and the rest has no value.
+            self._storages.slots.update(poisons)
+            for slot in poisons:
+                self._storages.check_value(slot)
         if held:
-            self._held[command.thread] = held
+            self._held[command.plan] = held
         return reply
 
     def _write(self, command: messages.Write) -> None:

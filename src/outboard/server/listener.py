@@ -126,7 +126,7 @@ class Listener:
         except handshake.OtherProtocol:
             refusal = handshake.Refusal("It is another release of outboard.", "Install the same.")
         if refusal is None and wish is None:
-            refusal = self._children.start(connection, visitor.peer)
+            refusal = self._children.start(connection, visitor.peer, hello.gpus)
         elif refusal is None and wish is not None:
             refusal = self._children.grant(wish, connection, visitor.peer)
         if refusal:

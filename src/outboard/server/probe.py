@@ -5,6 +5,7 @@ A process that has used CUDA cannot fork sessions that do, so a child does the l
 
 import multiprocessing
 import os
+import uuid
 import warnings
 from collections.abc import Callable
 from multiprocessing.connection import Connection
@@ -23,8 +24,29 @@ T = TypeVar("T")
 
 PROBE_SECONDS = 120
 IMPORT_SECONDS = 900  # A module may compile its kernels.
-# A script that asks is told of a GPU on which bfloat16 and TF32 work.
-_TEST_MODE_PROPERTIES: dict[str, int | str] = {"major": 8, "minor": 0, "warp_size": 32}
+# A script that asks is told of a GPU like an A100, on which bfloat16 and TF32 work.
+_TEST_MODE_PROPERTIES: dict[str, int | str] = {
+    "major": 8,
+    "minor": 0,
+    "warp_size": 32,
+    "gcnArchName": "CPU",
+    "clock_rate": 1_410_000,
+    "memory_clock_rate": 1_215_000,
+    "memory_bus_width": 5120,
+    "L2_cache_size": 40 << 20,
+    "regs_per_multiprocessor": 65536,
+    "max_threads_per_block": 1024,
+    "max_threads_per_multi_processor": 2048,
+    "shared_memory_per_block": 48 << 10,
+    "shared_memory_per_block_optin": 163 << 10,
+    "shared_memory_per_multiprocessor": 164 << 10,
+    "is_integrated": 0,
+    "is_multi_gpu_board": 0,
+    "pci_bus_id": 0,
+    "pci_device_id": 0,
+    "pci_domain_id": 0,
+    "uuid": str(uuid.UUID(int=0)),
+}
 
 # cuDNN chooses the sizes of some of their results, so a stand-in cannot show what they are.
 _SIZED_BY_CUDNN = dict.fromkeys(
@@ -131,6 +153,7 @@ def _try_cuda(device: torch.device, count: int | None) -> DeviceFacts:
             torch.cuda.get_rng_state(first).numel(),
             MISPREDICTED_ON_CUDA,
             fused=fused_operations("CUDA"),
+            lacking=mispredicted.LACKING_ON_CUDA,
             cuda_version=torch.version.cuda or "0.0",
             cudnn_version=torch.backends.cudnn.version() if has_cudnn else None,
         )

@@ -45,6 +45,12 @@ class Options:
     memory_fraction: float | None = None
     imports: tuple[str, ...] = ()
     cache: UploadCache | None = None  # Each session gets its own copy, by the fork.
+    chosen: tuple[int, ...] = ()  # The server's numbers for a session's GPUs.
+
+    def choosing(self, gpus: Sequence[int]) -> "Options":
+        chosen = tuple(dict.fromkeys(gpus or range(len(self.facts.gpus))))
+        facts = msgspec.structs.replace(self.facts, gpus=tuple(self.facts.gpus[n] for n in chosen))
+        return replace(self, facts=facts, chosen=chosen)
 
     def importing(self, modules: Sequence[str]) -> "Options":
         facts = msgspec.structs.replace(self.facts, imported=imported_operations(tuple(modules)))
@@ -85,10 +91,10 @@ def run_session(
 
 
 def _open_backend(options: Options) -> Backend:
-    first, count = torch.device(options.device), len(options.facts.gpus)
+    first = torch.device(options.device)
     if first.type == "cpu":
-        return CpuBackend(count, options.memory_fraction)
-    devices = [torch.device("cuda", (first.index or 0) + n) for n in range(count)]
+        return CpuBackend(len(options.chosen), options.memory_fraction)
+    devices = [torch.device("cuda", (first.index or 0) + n) for n in options.chosen]
     return CudaBackend(devices, options.memory_fraction)
 
 

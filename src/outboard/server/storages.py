@@ -110,6 +110,14 @@ class Storages:
     def is_poisoned(self, slot: int) -> bool:
         return isinstance(self.slots.get(slot), Poison)
 
+    def failure_of(self, slot: int) -> Failure | None:
+        views = self.slots.get(slot)
+        return views.failure if isinstance(views, Poison) else None
+
+    def copy(self, slot: int, source: int) -> None:
+        storage = self.storage(source)
+        self.slots[slot] = {None: _empty(torch.uint8, storage).set_(storage).clone()}
+
     def check_value(self, slot: int) -> None:
         if isinstance(views := self.slots[slot], Poison):
             raise Poisoned(views.failure)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from outboard import settings
+from outboard import built, settings
 from outboard.errors import BuildFailed
 from outboard.shim import generate
 from outboard.shim.calls import LIBRARIES
@@ -41,16 +41,17 @@ def build(say: Callable[[str], None]) -> Path:
     files = _files()
     digest = hashlib.sha256(repr((files, platform.machine())).encode()).hexdigest()[:16]
     folder = settings.cache_folder() / "shim" / digest
+    libraries = [folder / name for name in (CORE, HOOK, *(each.soname for each in LIBRARIES))]
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not all(
-                (folder / name).exists() for name in (CORE, HOOK, *(e.soname for e in LIBRARIES))
-            ):
+            if not all(map(built.is_whole, libraries)):
                 say("Building the CUDA shim. This happens once.")
                 shutil.rmtree(folder, ignore_errors=True)
                 with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                     _compile(files, Path(scratch)).rename(folder)
+                for library in libraries:
+                    built.seal(library)
     except OSError as error:
         raise BuildFailed(
             f"Cannot build the shim in {folder}: {error}.", "Check CXX, or set XDG_CACHE_HOME."

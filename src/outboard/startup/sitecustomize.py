@@ -12,16 +12,9 @@ import os
 import sys
 
 
-def _alias_cuda() -> None:
-    from outboard import settings
-
-    if gpus := settings.CUDA_ALIAS.read():
-        importlib.import_module("outboard.device.alias").install(gpus)
-
-
 def _watch_for_torch() -> None:
     if importlib.util.find_spec("outboard"):
-        importlib.import_module("outboard.imports").when_imported("torch", _alias_cuda)
+        importlib.import_module("outboard.aliasing")
     elif importlib.util.find_spec("torch"):
         sys.stderr.write(
             f"outboard: Warning: {sys.executable} has torch but not outboard, so cuda is not the "

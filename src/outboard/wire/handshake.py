@@ -11,7 +11,7 @@ from typing import TypeVar
 import msgspec
 
 from outboard.errors import ProtocolError
-from outboard.wire.plans import Count
+from outboard.wire.plans import Count, DeviceIndex
 
 MAGIC = b"OBDEVICE"
 PROTOCOL_VERSION = 3
@@ -42,6 +42,7 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     torch_version: str
     allow_version_mismatch: bool = False
     wish: Resume | End | None = None  # None asks for a new session.
+    gpus: tuple[DeviceIndex, ...] = ()  # Those of the server's that it wants, in order. Or all.
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -64,6 +65,8 @@ class DeviceFacts(msgspec.Struct, frozen=True):
     cuda_version: str = "0.0"
     cudnn_version: int | None = None
     imported: tuple[str, ...] = ()  # The operations that `--import` added.
+    # Operations that refuse a first tensor of these dtypes here, although a CPU takes it.
+    lacking: dict[str, tuple[str, ...]] = {}
 
 
 class Welcome(msgspec.Struct, frozen=True, tag=True):

@@ -19,7 +19,7 @@ from outboard.errors import ProtocolError
 from outboard.wire.graphs import Graph
 from outboard.wire.plans import Count, DeviceIndex, Dtype, Layout, Operation, Output, Record, Resize
 
-FIRST_PLAN = 32  # Smaller numbers are the tags of commands.
+FIRST_PLAN = 48  # Smaller numbers are the tags of commands.
 MAX_PLANS = 1 << 16
 SCRATCH_SLOTS = 1 << 22  # The slots from here on exist only inside a capture.
 # The server keeps a copy of what it sends until that is confirmed, so large tensors are read in
@@ -88,9 +88,9 @@ class Forget(Record, frozen=True, tag=5):
 
 
 class Call(Record, frozen=True, tag=6):
-    """A request to run an operation with unknown outputs. They are held for `thread` to adopt."""
+    """A request to run an operation with unknown outputs. They are held for an Adopt."""
 
-    thread: Count
+    plan: Count  # A Forget of it drops the outputs, as when Ctrl-C has cut the call short.
     operation: Operation
     operands: list[Any]
     # The client expects the operation to refuse its arguments, before it writes any of them.
@@ -100,7 +100,7 @@ class Call(Record, frozen=True, tag=6):
 
 
 class Adopt(Record, frozen=True, tag=7):
-    thread: Count
+    plan: Count
     slots: tuple[Count, ...]
 
 
@@ -249,6 +249,33 @@ class DropCapture(Record, frozen=True, tag=30):
     number: Count
 
 
+class ResumeUpdates(Record, frozen=True, tag=31):
+    """The program has heard of every failure so far. See server/holding.py."""
+
+
+class Inherit(Record, frozen=True, tag=32):
+    """`slot` replaces `source` as model state. With both the same, it is new optimizer state."""
+
+    slot: Count
+    source: Count
+    state: int
+
+
+class LimitMemory(Record, frozen=True, tag=33):
+    """A request, answered with the share of the device that the session may now use."""
+
+    fraction: Annotated[float, msgspec.Meta(ge=0, le=1)] | None  # None changes nothing.
+    device: DeviceIndex = 0
+
+
+class Housekeeping(Record, frozen=True, tag=34):
+    """A request for one of the calls in server/housekeeping.py, answered with its result."""
+
+    name: str
+    number: int | None = None
+    device: DeviceIndex = 0
+
+
 Command: TypeAlias = (
     Allocate
     | ResizeStorage
@@ -281,6 +308,10 @@ Command: TypeAlias = (
     | DefineCapture
     | Replay
     | DropCapture
+    | ResumeUpdates
+    | Inherit
+    | LimitMemory
+    | Housekeeping
 )
 REQUESTS = (
     Read,
@@ -297,6 +328,8 @@ REQUESTS = (
     ChooseRnn,
     ConfigureAllocator,
     DefineCapture,
+    LimitMemory,
+    Housekeeping,
 )
 
 
@@ -337,7 +370,15 @@ class NotCaptured(Record, frozen=True, tag=5):
     step: int | None  # The entry that failed, if it was one.
 
 
-Reply: TypeAlias = Done | Failure | Called | MemoryUse | Compiling | NotCaptured
+class Skipped(Record, frozen=True, tag=6):
+    """Changes to the model's state were skipped for a failure. It travels as failures do."""
+
+    failure: Failure
+    first_command: int
+    end_command: int | None = None  # None while they still are.
+
+
+Reply: TypeAlias = Done | Failure | Called | MemoryUse | Compiling | NotCaptured | Skipped
 
 
 def _pack_complex(value: object) -> msgspec.msgpack.Ext:

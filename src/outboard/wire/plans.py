@@ -39,6 +39,23 @@ class Bits(enum.IntEnum):
     NEG = 2
 
 
+class State(enum.IntEnum):
+    """What a storage is to the model. A failed step leaves all but NONE as it was."""
+
+    NONE = 0
+    BUFFER = 1
+    OPTIMIZER = 2
+    PARAMETER = 3
+
+
+class Phase(enum.IntEnum):
+    """Where in a training step a call is."""
+
+    OTHER = 0
+    FORWARD = 1
+    BACKWARD = 2
+
+
 class Record(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """A record that travels as an array that starts with its tag."""
 
@@ -136,6 +153,9 @@ class Operation(Record, frozen=True):
     # keep them in whatever form the kernel chose.
     first_note: Count | None = None
     device: DeviceIndex = 0  # Of its outputs and its arguments, but for the source of a copy.
+    # The State of each device tensor among its arguments, if it writes any that is state.
+    states: bytes | None = None
+    phase: int = Phase.OTHER.value
 
 
 class Resize(Record, frozen=True):

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from outboard.device.core import core
 from outboard.device.failures import Owner, owner_of
 
 # Dynamo makes the program's calls for it, from here.
@@ -29,6 +30,19 @@ def by_caller(for_program: Callable[..., Any], for_pytorch: Callable[..., Any]) 
         return chosen(*arguments, **keywords)
 
     return answer
+
+
+def shown(device: Any) -> Any:
+    """Return a device by the name that the program knows it by."""
+    is_shown = device.type == "rgpu" and core.shows_cuda()
+    return torch.device("cuda", device.index) if is_shown else device
+
+
+def show_is_cuda(owner: Any, device_of: Callable[[Any], torch.device]) -> None:
+    """For a class of PyTorch's own that holds a tensor, and answers for it."""
+    owner.is_cuda = property(
+        by_caller(lambda self: shown(device_of(self)).type == "cuda", owner.is_cuda.fget)
+    )
 
 
 def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:

@@ -2,11 +2,15 @@
 
 import contextlib
 import functools
+import inspect
+import itertools
+import threading
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
 
-from outboard.device import api, session
+from outboard.device import api, housekeeping, session
 from outboard.device.alias.callers import by_caller, replace, replace_by_caller
 from outboard.device.core import core
 from outboard.errors import Unsupported
@@ -18,20 +22,19 @@ _OLD_NAMES = {
     "reset_max_memory_allocated": api.reset_peak_memory_stats,
     "reset_max_memory_cached": api.reset_peak_memory_stats,
 }
-# They tune or tidy what only the server has.
-_NOTHING_TO_DO = ("_lazy_init", "ipc_collect", "set_sync_debug_mode", "_sleep")
-_UNSUPPORTED = (
-    *("cudart", "current_blas_handle"),
-    *("memory_snapshot", "_snapshot", "_record_memory_history", "_dump_snapshot"),
-    *("set_per_process_memory_fraction", "caching_allocator_alloc", "list_gpu_processes"),
-    *("utilization", "memory_usage", "device_memory_used", "temperature", "power_draw"),
-    "clock_rate",
-)
-_UNSUPPORTED_CLASSES = ("MemPool", "ExternalStream")
+# No memory is shared between processes, so there is none to collect.
+_NOTHING_TO_DO = ("_lazy_init", "ipc_collect")
+# PyTorch's own work as they are. Any other function or class that we do not answer is refused.
+_LEFT_ALONE = {
+    *("is_available", "is_initialized"),
+    *("CudaError", "DeferredCudaCallError", "cudaStatus"),
+}
+# These need CUDA in the program's own process.
+_REFUSED_MODULES = ("tunable", "nccl", "gds", "green_contexts", "graph_annotations")
 
 
-def _put(name: str, value: Any) -> None:
-    for home in _HOMES:
+def _put_in(homes: Any, name: str, value: Any) -> None:
+    for home in homes:
         if hasattr(home, name):
             (setattr if isinstance(value, type) else replace)(home, name, value)
 
@@ -45,6 +48,66 @@ def _refuse(name: str, /, *_: Any, **__: Any) -> NoReturn:
         f"torch.cuda.{name} does not work on a remote GPU.",
         "Leave it out, or run the program on the GPU's own host.",
     )
+
+
+def _refuse_in(module: Any, names: Any, prefix: str = "") -> None:
+    for name in names:
+        value, refusal = getattr(module, name), functools.partial(_refuse, prefix + name)
+        put = functools.partial(_put_in, (module,) if prefix else _HOMES, name)
+        if inspect.isclass(value):
+            put(type(name, (), {"__init__": refusal, "create": refusal}))
+        elif callable(value):
+            put(refusal)
+
+
+def _refuse_the_rest(answered: set[str]) -> None:
+    """So a name that a later PyTorch adds cannot reach a driver that is not there."""
+    known = answered | _LEFT_ALONE
+    for home in (torch.cuda, torch.cuda.graphs):
+        names = (name for name in home.__all__ if not name.endswith(("Storage", "Tensor")))
+        _refuse_in(home, [name for name in names if name not in known])
+    for name in _REFUSED_MODULES:
+        if module := getattr(torch.cuda, name, None):
+            _refuse_in(module, set(module.__all__) - {"is_available"}, f"{name}.")
+    # Libraries make these as they are imported.
+    replace(
+        torch.cuda.jiterator._JittedFunction, "__call__", functools.partial(_refuse, "jiterator")
+    )
+
+
+class _Ranges(threading.local):
+    """NVTX's marks are for Nsight. As without it, they only count their nesting."""
+
+    depth = 0
+
+    def push(self, msg: Any) -> int:
+        self.depth += 1
+        return self.depth - 1
+
+    def pop(self) -> int:
+        self.depth -= 1
+        return self.depth
+
+
+def _install_nsight() -> None:
+    ranges, numbers = _Ranges(), itertools.count(1)
+    replace(torch.cuda.nvtx, "range_push", ranges.push)
+    replace(torch.cuda.nvtx, "range_pop", ranges.pop)
+    replace(torch.cuda.nvtx, "range_start", lambda msg: next(numbers))
+    for name in ("range_end", "mark"):
+        replace(torch.cuda.nvtx, name, _nothing)
+    for name in ("start", "stop"):
+        replace(torch.cuda.profiler, name, _nothing)
+    replace(torch.cuda.profiler, "profile", contextlib.nullcontext)
+
+
+def _install_fft_plans() -> None:
+    cache: Any = torch.backends.cuda.cuFFTPlanCache
+    size, most = vars(cache)["size"], vars(cache)["max_size"]
+    size.getter = functools.partial(housekeeping.ask, "fft_plans")
+    most.getter = functools.partial(housekeeping.ask, "most_fft_plans")
+    most.setter = functools.partial(housekeeping.ask, "limit_fft_plans")
+    cache.clear = lambda self: housekeeping.ask("clear_fft_plans", self.device_index)
 
 
 def _checked(device: Any) -> Any:
@@ -78,34 +141,31 @@ def _install_versions() -> None:
     )
 
 
-def install(gpus: int) -> None:
+def install(gpus: int, count: Callable[[], int]) -> None:
     # Never False for want of a server: the program would then train on the CPU without a word.
     replace_by_caller(torch.cuda, "is_available", lambda: True, lambda: False)
     replace_by_caller(torch.cuda, "is_initialized", api.is_initialized, lambda: False)
     answers: dict[str, Any] = {name: getattr(api, name) for name in api.__all__} | _OLD_NAMES
     del answers["is_available"], answers["is_initialized"]
     answers |= dict.fromkeys(_NOTHING_TO_DO, _nothing)
-    answers |= {name: functools.partial(_refuse, name) for name in _UNSUPPORTED}
-    for name in _UNSUPPORTED_CLASSES:
-        answers[name] = type(name, (), {"__init__": functools.partial(_refuse, name)})
+    answers |= housekeeping.CALLS
     answers |= {
         "device": _Device,
         "set_device": lambda device: api.set_device(_checked(device)),
-        "device_count": lambda: gpus,
-        "get_rng_state_all": lambda: [api.get_rng_state(index) for index in range(gpus)],
+        "device_count": count,
+        "get_rng_state_all": lambda: [api.get_rng_state(index) for index in range(count())],
         "is_tf32_supported": lambda: api.get_device_capability()[0] >= 8,
         "can_device_access_peer": lambda device, peer_device: False,
         "get_arch_list": lambda: ["sm_{}{}".format(*api.get_device_capability())],
     }
     for name, answer in answers.items():
-        _put(name, answer)
+        _put_in(_HOMES, name, answer)
+    _refuse_the_rest(set(answers))
+    replace(torch.cuda.nccl, "version", lambda: tuple(housekeeping.ask("nccl_version")))
     torch.cuda.streams.Stream, torch.cuda.streams.Event = api.Stream, api.Event  # type: ignore
     torch.cuda.default_generators = tuple(map(core.default_generator, range(gpus)))  # type: ignore[assignment]
-    for name in ("range_push", "range_pop", "range_start", "range_end", "mark"):
-        replace(torch.cuda.nvtx, name, _nothing)
-    for name in ("start", "stop"):
-        replace(torch.cuda.profiler, name, _nothing)
-    replace(torch.cuda.profiler, "profile", contextlib.nullcontext)
+    _install_nsight()
+    _install_fft_plans()
     replace(torch._C, "_cuda_clearCublasWorkspaces", _nothing)
     replace(torch._C, "_cuda_isInBadFork", lambda: False)
     _install_versions()

@@ -1,10 +1,12 @@
 """What takes a device by name: mixed precision, the profiler, `torch.accelerator`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity
 
+from outboard.device import api
 from outboard.device.alias.callers import replace, replace_by_caller
 from outboard.device.core import core
 from outboard.device.gpus import translate_call
@@ -22,7 +24,6 @@ def translate_arguments_of(owner: Any, name: str) -> None:
 
 def _install_mixed_precision() -> None:
     replace(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
-    translate_arguments_of(torch.amp.autocast_mode, "_cast")
     start = torch.amp.GradScaler.__init__
 
     def start_scaler(self: Any, *arguments: Any, **keywords: Any) -> None:
@@ -51,19 +52,23 @@ def _install_profiler() -> None:
     )
 
 
-def _install_accelerator(gpus: int) -> None:
+def _install_accelerator(count: Callable[[], int]) -> None:
     current = torch.accelerator.current_accelerator
 
     def shown(check_available: bool = False) -> Any:
         return torch.device("cuda") if core.shows_cuda() else current(check_available)
 
     replace_by_caller(torch.accelerator, "current_accelerator", shown)
-    replace_by_caller(torch.accelerator, "device_count", lambda: gpus)
+    replace_by_caller(torch.accelerator, "device_count", count)
+    offered = api.device_count  # fork_rng would take all of the server's, and warn of that.
+    replace_by_caller(
+        api, "device_count", offered, lambda: count() if core.shows_cuda() else offered()
+    )
     for module in (torch.accelerator, torch.accelerator.memory):
         translate_arguments_of(module, "_get_device_index")
 
 
-def install(gpus: int) -> None:
+def install(count: Callable[[], int]) -> None:
     _install_mixed_precision()
     _install_profiler()
-    _install_accelerator(gpus)
+    _install_accelerator(count)

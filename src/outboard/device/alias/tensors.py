@@ -1,10 +1,12 @@
 """What names CUDA outside the dispatcher: `.cuda(1)`, and the old tensor types."""
 
+import functools
+import threading
 from typing import Any
 
 import torch
 
-from outboard.device.alias.callers import replace, replace_by_caller
+from outboard.device.alias.callers import replace, replace_by_caller, show_is_cuda, shown
 from outboard.device.core import core
 
 _TENSOR_TYPES = (
@@ -37,6 +39,47 @@ class _TensorType(type):
         return is_ours and value.dtype == cls.on_host.dtype and value.layout == torch.strided
 
 
+class _DefaultType:
+    """Unlike the default device, it holds in every thread, and for `torch.Tensor(...)`."""
+
+    is_cuda = is_installed = False
+
+    def switch(self, is_cuda: bool) -> None:
+        self.is_cuda = is_cuda
+        torch.set_default_device("cuda" if is_cuda else None)
+        if is_cuda and not self.is_installed:
+            self.is_installed = True
+            self._install()
+
+    def _install(self) -> None:
+        make, start = torch.Tensor.__new__, threading.Thread.start
+
+        @functools.wraps(make)
+        def make_tensor(cls: Any, *arguments: Any, **keywords: Any) -> Any:
+            is_alias = any(torch.is_tensor(a) or torch.is_storage(a) for a in arguments[:1])
+            if not self.is_cuda or is_alias:
+                return make(cls, *arguments, **keywords)
+            device = keywords.pop("device", None) or "cuda"
+            return make(cls, make(torch.Tensor, *arguments, **keywords).to(device))
+
+        def start_thread(thread: Any) -> None:
+            run = thread.run
+
+            def run_on_cuda() -> None:
+                torch.set_default_device("cuda")
+                run()
+
+            if self.is_cuda:
+                thread.run = run_on_cuda
+            start(thread)
+
+        torch.Tensor.__new__ = staticmethod(make_tensor)  # type: ignore[assignment]
+        replace(threading.Thread, "start", start_thread)
+
+
+_default_type = _DefaultType()
+
+
 def _install_types() -> None:
     for kind in _TENSOR_TYPES:
         on_host = getattr(torch, f"{kind}Tensor")
@@ -59,7 +102,7 @@ def _install_types() -> None:
     def set_default_tensor_type(t: Any) -> None:
         kind = ours(t)
         set_default(kind.on_host if kind else t)
-        torch.set_default_device("cuda" if kind else None)
+        _default_type.switch(is_cuda=kind is not None)
 
     replace(torch.Tensor, "type", type_)
     replace(torch, "set_default_tensor_type", set_default_tensor_type)
@@ -78,9 +121,7 @@ def install() -> None:
         # PyTorch reads a bare index as the accelerator's, which is rgpu, and then refuses it.
         return move(tensor, _as_cuda(device), *rest, **keywords)
 
-    def shown_default() -> Any:
-        return _as_cuda(default_device()) if core.shows_cuda() else default_device()
-
     replace(torch.Tensor, "cuda", cuda)
-    replace_by_caller(torch, "get_default_device", shown_default)
+    replace_by_caller(torch, "get_default_device", lambda: shown(default_device()))
+    show_is_cuda(torch.nn.utils.rnn.PackedSequence, lambda sequence: sequence.data.device)
     _install_types()

@@ -15,23 +15,28 @@ from outboard.imports import when_imported
 from outboard.wire.graphs import How
 
 COMPILERS = ("inductor", "eager")
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
-def compile_backend(compiler: str = "inductor") -> Callable[..., Any]:
+def compile_backend(mode: str | None = None, compiler: str = "inductor") -> Callable[..., Any]:
     """Return a backend for torch.compile. With "eager", the server runs graphs as they are."""
+    if mode in COMPILERS:  # The one argument may be either.
+        return _backend(str(mode), None)
     if compiler not in COMPILERS:
         raise ValueError(f'compiler is {compiler!r}. Use "inductor" or "eager".')
-    return _backend(compiler)
+    if mode not in (None, *MODES):
+        raise ValueError(f"mode is {mode!r}. Use one of {', '.join(MODES)}.")
+    return _backend(compiler, mode)
 
 
 @functools.cache  # Dynamo compiles again for a backend that is not the one it had.
-def _backend(compiler: str) -> Callable[..., Any]:
+def _backend(compiler: str, usual_mode: str | None) -> Callable[..., Any]:
     def rgpu(module: Any, examples: Any, mode: Any = None, options: Any = None, **_: Any) -> Any:
         from torch._inductor import list_mode_options
 
         from outboard.device.compiling.tracing import compile_graph
 
-        config = list_mode_options(mode or "default") | (options or {})
+        config = list_mode_options(mode or usual_mode or "default") | (options or {})
         chosen: Any = (
             "max-autotune" if compiler == "inductor" and config.get("max_autotune") else compiler
         )
@@ -48,7 +53,7 @@ def _uses_device(module: torch.fx.GraphModule) -> bool:
 def install() -> None:
     convolutions.install()
     when_imported(
-        "torch._dynamo", lambda: torch._dynamo.register_backend(_backend("inductor"), "rgpu")
+        "torch._dynamo", lambda: torch._dynamo.register_backend(compile_backend(), "rgpu")
     )
     default_backend: Any = torch._TorchCompileInductorWrapper
     compile_here = default_backend.__call__
@@ -56,6 +61,6 @@ def install() -> None:
     def compile_where_it_runs(self: Any, module: Any, examples: Any, **options: Any) -> Any:
         if not _uses_device(module):
             return compile_here(self, module, examples, **options)
-        return _backend("inductor")(module, examples, options=self.config)
+        return compile_backend()(module, examples, options=self.config)
 
     default_backend.__call__ = compile_where_it_runs

@@ -6,6 +6,8 @@
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Generator.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/jit/frontend/function_schema_parser.h>
+#include <torch/csrc/jit/runtime/operator.h>
 #include <torch/csrc/utils/object_ptr.h>
 
 #include "dispatch.h"
@@ -54,9 +56,42 @@ void register_translating_kernels() {
   }
 }
 
+bool is_aliased(c10::Device device) {
+  return device.type() == kDeviceType && device.index() < aliased_gpus && shows_cuda();
+}
+
 bool is_shown_as_cuda(c10::Device device) {
-  return device.type() == kDeviceType && device.index() < aliased_gpus && shows_cuda() &&
-         caller(/*past_framework=*/false) != Owner::kFramework;
+  return is_aliased(device) && caller(/*past_framework=*/false) != Owner::kFramework;
+}
+
+void replace_script_operation(const char* schema, torch::jit::Operation operation) {
+  torch::jit::deregisterOperator(torch::jit::parseSchema(schema));
+  torch::jit::registerOperator(
+      torch::jit::Operator(schema, std::move(operation), c10::AliasAnalysisKind::FROM_SCHEMA));
+}
+
+c10::Device pop_shown_device(torch::jit::Stack& stack) {
+  const c10::Device device = torch::jit::pop(stack).toDevice();
+  return is_aliased(device) ? c10::Device(c10::kCUDA, device.index()) : device;
+}
+
+// Scripted code has no frames, and none of it calls a driver. Its interpreter reads a tensor's
+// device with no operation to replace, so these are the questions that it can ask of a device.
+void show_cuda_to_scripts() {
+  using torch::jit::Stack;
+  replace_script_operation("prim::type(Device self) -> str", [](Stack& stack) {
+    stack.emplace_back(c10::DeviceTypeName(pop_shown_device(stack).type(), /*lower_case=*/true));
+  });
+  replace_script_operation("aten::eq.device(Device a, Device b) -> bool", [](Stack& stack) {
+    stack.emplace_back(pop_shown_device(stack) == pop_shown_device(stack));
+  });
+  replace_script_operation("aten::ne.device(Device a, Device b) -> bool", [](Stack& stack) {
+    stack.emplace_back(pop_shown_device(stack) != pop_shown_device(stack));
+  });
+  replace_script_operation("aten::str(t elem) -> str", [](Stack& stack) {
+    if (stack.back().isDevice()) stack.emplace_back(pop_shown_device(stack));
+    stack.back() = c10::str(stack.back());
+  });
 }
 
 // The getters keep their descriptors, which PyTorch's overrides and Dynamo know by identity.
@@ -68,8 +103,9 @@ void replace_getter(PyObject* type, const char* name, getter replacement, getter
   original = std::exchange(definition->get, replacement);
 }
 
-getter tensor_device, generator_device, tensor_is_cuda;
-newfunc make_generator, make_device;
+getter tensor_device, generator_device, storage_device, stream_device, event_device, tensor_is_cuda;
+newfunc make_device, make_generator, make_stream, make_event;
+PyCFunctionWithKeywords as_array, make_wrapper_subclass;
 
 // Takes over the reference.
 PyObject* shown(PyObject* true_device) {
@@ -102,14 +138,32 @@ PyObject* make_shown_device(PyTypeObject* type, PyObject* arguments, PyObject* k
   return is_index ? shown(made) : made;
 }
 
-// Replacing the class instead would break isinstance() for the generators that PyTorch makes.
-PyObject* make_translated_generator(PyTypeObject* type, PyObject* arguments, PyObject* keywords) {
+template <auto& original, typename Self>
+PyObject* call_translated(Self* self, PyObject* arguments, PyObject* keywords) {
   HANDLE_TH_ERRORS
   const py::tuple translated =
       call_python("translate_call", py::handle(arguments),
                   keywords ? py::reinterpret_borrow<py::dict>(keywords) : py::dict());
-  return make_generator(type, translated[0].ptr(), translated[1].ptr());
+  return original(self, translated[0].ptr(), translated[1].ptr());
   END_HANDLE_TH_ERRORS
+}
+
+// Replacing the class instead would break isinstance() for the objects that PyTorch makes.
+template <newfunc& original>
+void translate_constructor(py::handle type) {
+  original = std::exchange(reinterpret_cast<PyTypeObject*>(type.ptr())->tp_new,
+                           call_translated<original, PyTypeObject>);
+}
+
+// The function keeps its identity, by which modes and Dynamo know it.
+template <PyCFunctionWithKeywords& original>
+void translate_builtin(py::handle function) {
+  TORCH_CHECK(PyCFunction_Check(function.ptr()), "Something else has replaced ", function);
+  PyMethodDef*& definition = reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_ml;
+  definition = new PyMethodDef(*definition);
+  original = reinterpret_cast<PyCFunctionWithKeywords>(definition->ml_meth);
+  const PyCFunctionWithKeywords replacement = call_translated<original, PyObject>;
+  definition->ml_meth = reinterpret_cast<PyCFunction>(replacement);
 }
 
 }  // namespace
@@ -137,6 +191,8 @@ bool shows_cuda() { return aliased_gpus > 0 && (has_named_cuda || !has_imported_
 
 void note_rgpu_import() { has_imported_rgpu = true; }
 
+void show_gpus(int gpus) { aliased_gpus = gpus; }
+
 void alias_cuda(int gpus) {
   aliased_gpus = gpus;
   register_guard(c10::kCUDA);
@@ -145,8 +201,19 @@ void alias_cuda(int gpus) {
   replace_getter(THPVariableClass, "is_cuda", shown_is_cuda, tensor_is_cuda);
   replace_getter(THPGeneratorClass, "device", shown_device<generator_device>, generator_device);
   make_device = std::exchange(THPDeviceType.tp_new, make_shown_device);
-  make_generator = std::exchange(reinterpret_cast<PyTypeObject*>(THPGeneratorClass)->tp_new,
-                                 make_translated_generator);
+  const py::object native = py::module_::import("torch._C");
+  const py::object stream = native.attr("Stream"), event = native.attr("Event"),
+                   tensor = native.attr("TensorBase");
+  replace_getter(stream.ptr(), "device", shown_device<stream_device>, stream_device);
+  replace_getter(event.ptr(), "device", shown_device<event_device>, event_device);
+  replace_getter(native.attr("StorageBase").ptr(), "device", shown_device<storage_device>,
+                 storage_device);
+  translate_constructor<make_generator>(THPGeneratorClass);
+  translate_constructor<make_stream>(stream);
+  translate_constructor<make_event>(event);
+  translate_builtin<as_array>(native.attr("_VariableFunctions").attr("asarray"));
+  translate_builtin<make_wrapper_subclass>(tensor.attr("_make_wrapper_subclass"));
+  show_cuda_to_scripts();
 }
 
 }  // namespace outboard

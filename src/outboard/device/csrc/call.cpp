@@ -1,5 +1,8 @@
 #include "call.h"
 
+#include <torch/csrc/autograd/variable.h>
+
+#include "checks.h"
 #include "generator.h"
 
 namespace outboard {
@@ -62,7 +65,14 @@ Signature::Signature(const c10::OperatorHandle& op, bool keyed_by_value)
       is_copy(name == "aten::copy_"),
       is_foreach(name.rfind("aten::_foreach_", 0) == 0),
       is_index_put(name == "aten::index_put" || name == "aten::index_put_" ||
-                   name == "aten::_index_put_impl_") {
+                   name == "aten::_index_put_impl_"),
+      is_random(op.hasTag(at::Tag::nondeterministic_seeded)),
+      is_pointwise(op.hasTag(at::Tag::pointwise)),
+      is_power(has_any(name, {"aten::pow"})),
+      stores_number(has_any(name, {"fill", "full", "scatter", "clamp", "constant_pad_nd",
+                                   "scalar_tensor", "threshold", "hardtanh"})),
+      is_graph(name == "outboard::graph"),
+      is_convolution(name == "aten::convolution") {
   for (const c10::Argument& argument : op.schema().arguments()) {
     const c10::TypePtr type = without_optional(argument.type());
     const bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
@@ -70,18 +80,40 @@ Signature::Signature(const c10::OperatorHandle& op, bool keyed_by_value)
     writes |= is_written;
     takes_device |= type->kind() == c10::TypeKind::DeviceObjType;
     takes_indices |= parameters.back().role == Role::kIndices;
+    has_statistics |= argument.name() == "running_mean";
   }
+  // The CPU's versions change in the operations that its composite kernel calls.
+  counts_writes = writes && op.operator_name().getNamespace() == "aten" &&
+                  !op.hasKernelForDispatchKey(c10::DispatchKey::ADInplaceOrView) &&
+                  !op.hasKernelForDispatchKey(c10::DispatchKey::CPU);
 }
 
-Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments)
+Call::Call(const Signature& signature, c10::ArrayRef<c10::IValue> arguments, bool is_in_backward)
     : settings(settings_digest()), signature_(signature) {
-  key.array(4);
+  key.array(7);
   key.natural(settings);
   key.text(signature.name);
   key.array(arguments.size());
   for (size_t i = 0; i < arguments.size(); ++i) add_argument(signature.parameters[i], arguments[i]);
   device = or_current(device);
   key.natural(device);
+  add_states();
+  // A forward may count its batch in a buffer before it uses a weight.
+  const bool is_forward = (needs_gradient_ || highest_state_ == State::kBuffer) &&
+                          (c10::GradMode::is_enabled() || signature.is_graph);
+  key.natural(static_cast<uint64_t>(is_in_backward ? Phase::kBackward
+                                    : is_forward   ? Phase::kForward
+                                                   : Phase::kOther));
+  if (signature.is_random || signature.is_power || signature.stores_number)
+    number_ranges = ranges_of_numbers(signature, arguments);
+  if (first_written_ && tensors.size() > 1 && !signature.is_foreach && !signature.is_graph)
+    overlap = overlap_of(signature, *first_written_, tensors);
+  key.natural(uint64_t{number_ranges} << 2 | static_cast<uint64_t>(overlap));
+}
+
+void Call::add_states() {
+  if (highest_state_ == State::kNone) return key.nil();
+  key.binary({reinterpret_cast<const char*>(states_.data()), states_.size()});
 }
 
 void Call::use_device(c10::DeviceIndex index) {
@@ -154,6 +186,15 @@ void Call::add_tensor(const at::Tensor& tensor, bool is_written) {
   operands.natural(remote.slot);
   if (offset_bytes != 0) operands.natural(offset_bytes / impl->itemsize());
   tensors.push_back(impl);
+  if (const auto* meta = static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta())) {
+    if (meta->requires_grad_) remote.state.store(State::kParameter, std::memory_order_relaxed);
+    needs_gradient_ |= meta->requires_grad_ || meta->grad_fn_;
+  }
+  if (!signature_.writes && !signature_.has_statistics) return;
+  if (is_written && !first_written_) first_written_ = impl;
+  const bool may_change = is_written || signature_.has_statistics;
+  states_.push_back(may_change ? remote.state.load(std::memory_order_relaxed) : State::kNone);
+  highest_state_ = std::max(highest_state_, states_.back());
 }
 
 void Call::add_tensors(c10::ArrayRef<c10::IValue> items, bool is_written) {

@@ -12,9 +12,14 @@ void set_callbacks(py::object module) {
   set_tracer = py::object(frames.attr("set_eval_frame")).release();
 }
 
-Untraced::Untraced() : tracer_(set_tracer(py::none()).release()) {}
+Untraced::Untraced()
+    : tracer_(set_tracer(py::none()).release()),
+      script_tracer_(torch::jit::tracer::getTracingState()) {
+  if (script_tracer_) torch::jit::tracer::setTracingState(nullptr);
+}
 
 Untraced::~Untraced() {
+  if (script_tracer_) torch::jit::tracer::setTracingState(std::move(script_tracer_));
   if (!PyGILState_Check()) return;
   if (!tracer_.is_none()) Py_XDECREF(PyObject_CallOneArg(set_tracer.ptr(), tracer_.ptr()));
   tracer_.dec_ref();
@@ -37,6 +42,9 @@ void throw_session_lost(const std::string& reason) {
 void check_signals() {
   if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return;
   const py::gil_scoped_acquire gil;
+  // A handler's operations are its own, and not parts of the kernel that it interrupts.
+  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                               c10::default_excluded_set);
   if (PyErr_CheckSignals() != 0) throw_python_error();
 }
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <torch/csrc/Exceptions.h>
+#include <torch/csrc/jit/frontend/tracer.h>
 
 #include <string>
 
@@ -16,7 +17,7 @@ py::handle callbacks();
 // Throws Python's current exception in the form that PyTorch carries across its own threads.
 [[noreturn]] void throw_python_error();
 
-// Keeps torch.compile from tracing our own Python, when a compiled function calls the core.
+// Keeps torch.compile and torch.jit.trace from recording our own Python, when the core calls it.
 class Untraced {
  public:
   Untraced();
@@ -25,6 +26,7 @@ class Untraced {
 
  private:
   py::handle tracer_;  // Not an object: at exit, a daemon thread unwinds without the GIL.
+  std::shared_ptr<torch::jit::tracer::TracingState> script_tracer_;
 };
 
 // The caller holds the GIL.

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "capture.h"
+#include "checks.h"
 #include "structured.h"
 
 namespace outboard {
@@ -15,7 +16,7 @@ using Arguments = c10::ArrayRef<c10::IValue>;
 
 // A miss goes to Python, which may have to run the operation on the server to learn its outputs.
 std::shared_ptr<const Plan> resolve(const Signature& signature, Arguments arguments, Call& call,
-                                    bool is_captured, bool& has_run) {
+                                    Site site, bool is_captured, bool& has_run) {
   ++traffic.plan_misses;
   PlanCache& cache = call.session().plans();
   auto plan = std::make_shared<Plan>(call.session().link(), call.key.view());
@@ -27,13 +28,15 @@ std::shared_ptr<const Plan> resolve(const Signature& signature, Arguments argume
                                                c10::default_excluded_set);
   const at::DisableRecordFunctionGuard unseen_by_the_profiler;
   const std::optional<Packer> layouts = DryRun::predict(signature, arguments);
+  const std::string objection =  // A backward's arguments are PyTorch's own.
+      site & kBackwardBit ? "" : objection_to(signature, arguments, call, layouts.has_value());
   const py::gil_scoped_acquire gil;
   const py::object resolution =
       call_python("resolve", to_bytes(plan->key), to_bytes(operands.view()), plan->number,
-                  to_bytes(layouts ? layouts->view() : ""), is_captured);
+                  to_bytes(layouts ? layouts->view() : ""), to_bytes(objection), is_captured);
   plan->read(resolution.attr("outputs"), resolution.attr("resizes"));
   plan->may_be_defined = resolution.attr("is_defined").cast<bool>();
-  has_run = resolution.attr("has_run").cast<bool>();
+  plan->may_have_results = has_run = resolution.attr("has_run").cast<bool>();
   if (resolution.attr("is_reusable").cast<bool>()) cache.insert(plan);
   return plan;
 }
@@ -52,6 +55,18 @@ void apply_resizes(const Signature& signature, const Plan& plan, const Call& cal
       resize_storage(tensor->storage(), needed_bytes);
     }
     tensor->set_sizes_and_strides(c10::IntArrayRef(resize.layout.sizes), resize.layout.strides);
+  }
+}
+
+void bump_versions(const Signature& signature, Arguments arguments) {
+  if (c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::ADInplaceOrView)) return;
+  for (size_t i = 0; i < arguments.size(); ++i) {
+    if (!signature.parameters[i].is_written) continue;
+    const c10::IValue& target = arguments[i];
+    for (const c10::IValue& item : target.isList() ? target.toListRef() : Arguments(target)) {
+      if (item.isTensor() && item.toTensor().defined())
+        item.toTensor().unsafeGetTensorImpl()->bump_version();
+    }
   }
 }
 
@@ -110,6 +125,10 @@ void run_kernel(const Signature& signature, torch::jit::Stack& stack) {
   if (DryRun::is_active()) return DryRun::skip(signature, stack);
   const c10::OperatorHandle& op = signature.op;
   const size_t count = signature.parameters.size();
+  constexpr auto composite = c10::DispatchKey::CompositeExplicitAutograd;
+  // The tracer leaves this one out, and records the _convolution that its kernel calls.
+  if (signature.is_convolution && torch::jit::tracer::isTracing())
+    return op.callBoxedForDispatchKey(composite, stack);
   if (signature.takes_device) translate_arguments(stack, count);
   for (size_t i = 1; signature.takes_indices && i < count; ++i) {
     c10::IValue &first = torch::jit::peek(stack, 0, count),
@@ -123,7 +142,6 @@ void run_kernel(const Signature& signature, torch::jit::Stack& stack) {
   if (!devices) return;
   // As in x.to("cpu"), the composite kernel allocates there and then copies or fills. That of a
   // _foreach operation takes one tensor at a time.
-  constexpr auto composite = c10::DispatchKey::CompositeExplicitAutograd;
   TORCH_CHECK(
       (signature.takes_device || signature.is_foreach) && op.hasKernelForDispatchKey(composite),
       "Expected all tensors to be on the same device, but found at least two devices, ",
@@ -157,20 +175,20 @@ void fallback_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature& signature,
                                                                 torch::jit::Stack& stack) {
   const Arguments arguments = torch::jit::last(stack, signature.parameters.size());
-  Call call(signature, arguments);
+  const Site site = current_site();
+  Call call(signature, arguments, site & kBackwardBit);
   if (call.stray) return {{{kDeviceType, call.device}, *call.stray}};
   Session& session = call.session();
   session.configure(call.settings);
   const std::shared_ptr<Capture> capture = capture_for(signature, arguments, call);
   bool has_run = false;
   std::shared_ptr<const Plan> plan = session.plans().find(call.key.view());
-  if (!plan) plan = resolve(signature, arguments, call, capture != nullptr, has_run);
+  if (!plan) plan = resolve(signature, arguments, call, site, capture != nullptr, has_run);
   if (!plan->resizes.empty()) {
     apply_resizes(signature, *plan, call);
     if (!has_run) return run_remotely(signature, stack);  // The new layouts make it another plan.
   }
 
-  const Site site = current_site();
   session.note_operation(site);
   const size_t new_tensors = plan->new_sizes_bytes.size();
   if (capture) {
@@ -180,11 +198,12 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
     memory.before_allocating(signature.name, plan->new_sizes_bytes, plan->new_bytes);
     memory.before_running(signature.writes, site);
   }
+  if (signature.counts_writes) bump_versions(signature, arguments);
 
   Packer message;
   if (has_run) {
     message.record(Command::kAdopt, 2);
-    message.natural(PyThread_get_thread_native_id());
+    message.natural(plan->number);
     message.array(new_tensors);
   } else {
     message.array(1 + call.operand_count + new_tensors);
@@ -199,6 +218,7 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
   } else if (!has_run || new_tensors > 0) {
     session.send(message, site);
   }
+  if (has_run) plan->may_have_results = false;
 
   torch::jit::drop(stack, arguments.size());
   for (c10::IValue& result : results) stack.push_back(std::move(result));

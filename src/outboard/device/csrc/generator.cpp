@@ -1,6 +1,6 @@
 #include "generator.h"
 
-#include <ATen/ops/empty.h>
+#include <ATen/EmptyTensor.h>
 
 #include "capture.h"
 
@@ -25,6 +25,12 @@ class Unlocked {
   std::mutex& mutex_;
   const bool was_locked_;
 };
+
+at::TensorBase tensor_of(std::string_view bytes) {
+  at::TensorBase tensor = at::detail::empty_cpu({static_cast<int64_t>(bytes.size())}, at::kByte);
+  std::copy(bytes.begin(), bytes.end(), static_cast<char*>(tensor.mutable_data_ptr()));
+  return tensor;
+}
 
 class RemoteGenerator final : public c10::GeneratorImpl {
  public:
@@ -90,8 +96,6 @@ class RemoteGenerator final : public c10::GeneratorImpl {
   void set_state(const c10::TensorImpl& state) override {
     at::detail::check_rng_state(state);
     const Unlocked unlocked(*this);
-    Session& session = Session::current();
-    Capture::refuse(session, "Generator.set_state");
     {
       const py::gil_scoped_acquire gil;
       call_python(
@@ -99,36 +103,56 @@ class RemoteGenerator final : public c10::GeneratorImpl {
           at::Tensor(c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>::reclaim_copy(
               const_cast<c10::TensorImpl*>(&state))));
     }
+    write_state({static_cast<const char*>(state.data()), static_cast<size_t>(state.numel())});
+  }
+
+  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
+    const Unlocked unlocked(*this);
+    const std::string bytes = read_state();
+    return tensor_of(bytes).getIntrusivePtr();
+  }
+
+  void set_offset(uint64_t offset) override {
+    const Unlocked unlocked(*this);
+    const CudaState state{seed_, offset};
+    write_state({reinterpret_cast<const char*>(&state), sizeof state});
+  }
+
+  uint64_t get_offset() const override {
+    const Unlocked unlocked(*this);
+    const std::string bytes = read_state();
+    CudaState state;
+    TORCH_CHECK_NOT_IMPLEMENTED(bytes.size() == sizeof state,
+                                "A CPU server's generators have no offset. Use get_state().");
+    std::memcpy(&state, bytes.data(), sizeof state);
+    return state.offset;
+  }
+
+ private:
+  struct CudaState {
+    uint64_t seed, offset;
+  };
+
+  void write_state(std::string_view bytes) {
+    Session& session = Session::current();
+    Capture::refuse(session, "Generator.set_state");
     Packer command;
     command.record(Command::kSetGeneratorState, 2);
     command.natural(id_in(session));
-    command.binary({static_cast<const char*>(state.data()), static_cast<size_t>(state.numel())});
+    command.binary(bytes);
     const std::string reply = session.request(command.view());
     ++restarts;
     const py::gil_scoped_acquire gil;
     seed_ = call_python("value_of", to_bytes(reply)).cast<uint64_t>();
   }
 
-  c10::intrusive_ptr<c10::TensorImpl> get_state() const override {
-    const Unlocked unlocked(*this);
+  std::string read_state() const {
     Session& session = Session::current();
     Capture::refuse(session, "Generator.get_state");
     const std::string reply =
         session.request(pack_command(Command::kGetGeneratorState, {id_in(session)}).view());
     const py::gil_scoped_acquire gil;
-    const auto bytes = call_python("value_of", to_bytes(reply)).cast<std::string>();
-    const at::Tensor state = at::empty({static_cast<int64_t>(bytes.size())}, at::kByte);
-    std::copy(bytes.begin(), bytes.end(), static_cast<char*>(state.mutable_data_ptr()));
-    return state.getIntrusivePtr();
-  }
-
-  void set_offset(uint64_t) override { refuse_offset(); }
-  uint64_t get_offset() const override { refuse_offset(); }
-
- private:
-  [[noreturn]] static void refuse_offset() {
-    TORCH_CHECK_NOT_IMPLEMENTED(
-        false, "An rgpu generator has no offset. Use get_state() and set_state().");
+    return call_python("value_of", to_bytes(reply)).cast<std::string>();
   }
 
   void send_seed(Session& session) const {
@@ -213,6 +237,16 @@ bool Snapshot::restore(const at::Generator& target) const {
 std::string Snapshot::reply() const {
   TORCH_CHECK(promise_, kSavedInCapture);
   return session_.await(promise_);
+}
+
+void withhold_bytes(const at::Tensor& state) {
+  state.storage().unsafeGetStorageImpl()->release_data_and_set_meta_custom_data_ptr_error_msg_(
+      "This random state's bytes are still on the server. Use state.clone() here.");
+}
+
+void supply_bytes(const at::Tensor& state, std::string_view bytes) {
+  state.unsafeGetTensorImpl()->set_storage_keep_dtype(tensor_of(bytes).storage());
+  state.unsafeGetTensorImpl()->set_python_dispatch(false);
 }
 
 uint64_t generator_id(const at::Generator& generator, Session& session) {

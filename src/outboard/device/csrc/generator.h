@@ -17,6 +17,10 @@ void renew_unchosen_seed();
 // Makes the generator on the server, if this session has not seen it yet.
 uint64_t generator_id(const at::Generator& generator, Session& session);
 
+// For the tensor of a state that is still on its way. Between these, its memory cannot be read.
+void withhold_bytes(const at::Tensor& state);
+void supply_bytes(const at::Tensor& state, std::string_view bytes);
+
 // A generator's state at one point of the program. Neither taking nor restoring it waits.
 class Snapshot {
  public:

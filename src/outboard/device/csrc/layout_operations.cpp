@@ -1,5 +1,7 @@
 // Operations that only make or change a layout. They run here, and at most allocate on the server.
+#include <ATen/Context.h>
 #include <ATen/EmptyTensor.h>
+#include <ATen/native/TensorFactories.h>
 #include <ATen/ops/_reshape_alias_native.h>
 #include <ATen/ops/as_strided_native.h>
 #include <ATen/ops/is_set_to_native.h>
@@ -11,6 +13,8 @@
 #include <c10/core/DeviceGuard.h>
 
 #include "dispatch.h"
+#include "model_state.h"
+#include "structured.h"
 
 namespace outboard {
 namespace {
@@ -23,20 +27,31 @@ c10::DeviceGuard select(std::optional<at::Device> device, std::optional<bool> pi
   return c10::DeviceGuard(translate(device.value_or(kDeviceType)));
 }
 
+bool fills_new_memory() {
+  const at::Context& context = at::globalContext();
+  return context.deterministicAlgorithms() && context.deterministicFillUninitializedMemory() &&
+         !DryRun::is_active();
+}
+
+at::Tensor filled_if_deterministic(at::Tensor tensor) {
+  if (fills_new_memory()) at::native::fill_empty_deterministic_(tensor);
+  return tensor;
+}
+
 at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
                  std::optional<at::Layout>, std::optional<at::Device> device,
                  std::optional<bool> pin_memory, std::optional<at::MemoryFormat> format) {
   const auto selected = select(device, pin_memory);
-  return at::detail::empty_generic(sizes, device_allocator(), kDeviceKeys,
-                                   c10::dtype_or_default(dtype), format);
+  return filled_if_deterministic(at::detail::empty_generic(sizes, device_allocator(), kDeviceKeys,
+                                                           c10::dtype_or_default(dtype), format));
 }
 
 at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                          std::optional<at::ScalarType> dtype, std::optional<at::Layout>,
                          std::optional<at::Device> device, std::optional<bool> pin_memory) {
   const auto selected = select(device, pin_memory);
-  return at::detail::empty_strided_generic(sizes, strides, device_allocator(), kDeviceKeys,
-                                           c10::dtype_or_default(dtype));
+  return filled_if_deterministic(at::detail::empty_strided_generic(
+      sizes, strides, device_allocator(), kDeviceKeys, c10::dtype_or_default(dtype)));
 }
 
 // Grows the storage first, so that a refusal leaves the tensor as it was.
@@ -58,11 +73,15 @@ const at::Tensor& resize_(const at::Tensor& self, c10::IntArrayRef sizes,
                           std::optional<at::MemoryFormat> format) {
   TORCH_CHECK(format != at::MemoryFormat::Preserve, "Unsupported memory format ", *format);
   c10::TensorImpl* impl = self.unsafeGetTensorImpl();
+  const int64_t old_items = self.storage().nbytes() / self.itemsize();
   if (self.sizes() != sizes || format) {
     make_room(self.storage(), sizes, {}, self.itemsize(), self.storage_offset());
     impl->set_sizes_contiguous(sizes);
   }
   if (format) impl->empty_tensor_restride(*format);
+  const int64_t added_items = self.storage().nbytes() / self.itemsize() - old_items;
+  if (added_items > 0 && fills_new_memory())
+    filled_if_deterministic(self.as_strided({added_items}, {1}, old_items));
   return self;
 }
 
@@ -95,7 +114,9 @@ at::Tensor& set_empty(at::Tensor& self) {
 
 // PyTorch's own answer leaves out our device. Module.to() would then replace each parameter,
 // which silently unties shared weights and strands an optimizer made before the move.
+// This is also the one call that `weight.data = new` makes.
 bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
+  succeed(from, self);
   const auto is_plain = [](const at::Tensor& tensor) {
     return tensor.key_set().has(c10::DispatchKey::CPU) ||
            tensor.key_set().has(c10::DispatchKey::PrivateUse1);

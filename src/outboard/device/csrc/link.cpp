@@ -62,7 +62,8 @@ Link::Link(int socket, int alarm, uint64_t budget_bytes)
 
 void Link::send(std::string_view command, Site site) {
   check_size(command);
-  const Lock lock = lock_with_room();
+  Lock lock = lock_with_room();
+  finish_transfers(lock);
   last_work_ = add_command(command, site);
   if (outbox_.open_commands() >= batch_commands_ || outbox_.open_bytes() >= kMaxBatchBytes) {
     batch_commands_ = std::min(2 * batch_commands_, kMaxBatchCommands);
@@ -70,33 +71,65 @@ void Link::send(std::string_view command, Site site) {
   }
 }
 
-void Link::upload(Slot slot, uint64_t offset, std::string_view data, bool may_cache) {
-  size_t done = 0;
-  unqueued_bytes_ += data.size();
-  const auto give_up = c10::make_scope_exit([&] { unqueued_bytes_ -= data.size() - done; });
-  while (done < data.size()) {
-    if (done % (16 * kChunkBytes) == 15 * kChunkBytes) check_signals();
-    const std::string_view piece = data.substr(done, kChunkBytes);
-    Lock lock = lock_with_room();
-    Outbox::Chunk chunk = outbox_.take_chunk(piece.size());
-    lock.unlock();
-    char* snapshot = chunk.get() + sizeof(FrameHeader);
-    std::memcpy(snapshot, piece.data(), piece.size());
-    std::string digest;
-    if (may_cache && !has_cache_failed_) {
-      const py::gil_scoped_acquire gil;
-      digest = call_python("digest_if_cached", py::memoryview::from_memory(snapshot, piece.size()))
-                   .cast<std::string>();
-    }
-    if (!digest.empty()) traffic.cached_bytes += piece.size();
-    lock.lock();
-    last_upload_ = Clock::now();
-    outbox_.add_upload(std::move(chunk), may_cache ? FrameKind::kKeep : FrameKind::kUpload,
-                       piece.size(), slot, offset + done, digest);
-    flush();
-    done += piece.size();
-    unqueued_bytes_ -= piece.size();
+void Link::upload(std::string_view command, Site site, Upload given) {
+  const auto upload = std::make_shared<Upload>(std::move(given));
+  Lock lock = lock_with_room();
+  finish_transfers(lock);
+  last_work_ = add_command(command, site);
+  upload_ = upload;
+  unqueued_bytes_ = upload->data.size();
+  lock.unlock();
+  const auto give_up = c10::make_scope_exit([&] {
+    if (ended_) return;
+    const Lock again(mutex_);
+    if (upload_ != upload) return;
+    upload_.reset();
+    unqueued_bytes_ = 0;
+    add_command(pack_command(Command::kPoison, {upload->slot}).view(), kUnknownSite);
+  });
+  for (size_t piece = 0; piece * kChunkBytes < upload->data.size(); ++piece) {
+    if (piece % 16 == 15) check_signals();
+    queue_piece(*upload);
   }
+}
+
+// On return, the piece that was next has been queued, by this thread or by another.
+void Link::queue_piece(Upload& upload) {
+  Lock lock = lock_with_room();
+  if (upload_.get() != &upload) return;
+  const size_t start = upload.queued_bytes;
+  const std::string_view piece = upload.data.substr(start, kChunkBytes);
+  Outbox::Chunk chunk = outbox_.take_chunk(piece.size());
+  lock.unlock();
+  char* snapshot = chunk.get() + sizeof(FrameHeader);
+  std::memcpy(snapshot, piece.data(), piece.size());
+  std::string digest;
+  if (upload.may_cache && !has_cache_failed_) {
+    const py::gil_scoped_acquire gil;
+    digest = call_python("digest_if_cached", py::memoryview::from_memory(snapshot, piece.size()))
+                 .cast<std::string>();
+  }
+  lock.lock();
+  if (upload_.get() != &upload || upload.queued_bytes != start) return;
+  if (!digest.empty()) traffic.cached_bytes += piece.size();
+  last_upload_ = Clock::now();
+  outbox_.add_upload(std::move(chunk), upload.may_cache ? FrameKind::kKeep : FrameKind::kUpload,
+                     piece.size(), upload.slot, upload.offset + start, digest);
+  flush();
+  upload.queued_bytes += piece.size();
+  unqueued_bytes_ -= piece.size();
+  if (unqueued_bytes_ == 0) upload_.reset();
+}
+
+// The mutex is held on return, and not when this throws.
+void Link::finish_transfers(Lock& lock) {
+  while (std::shared_ptr<Upload> upload = upload_) {
+    lock.unlock();
+    queue_piece(*upload);
+    upload.reset();
+    lock.lock();
+  }
+  if (ask_for_rest_) std::exchange(ask_for_rest_, nullptr)();
 }
 
 std::optional<Link::Reply> Link::request(std::string_view command, Site site,
@@ -145,22 +178,30 @@ std::optional<Link::Reply> Link::exchange(size_t count, const MakeRequest& make,
   const auto started = Clock::now();
   const auto count_it = c10::make_scope_exit([&] { count_wait(site, Clock::now() - started); });
   Lock lock(mutex_);
+  if (deadline == Clock::time_point::max()) finish_transfers(lock);  // The others read no tensor.
   std::list<std::pair<uint64_t, Waiter>> pending;
-  // Once a waiter is gone, what still arrives for it is dropped, and its target is left alone.
-  const auto forget = c10::make_scope_exit([&] {
-    if (!lock.owns_lock()) lock.lock();
-    for (const auto& [number, waiter] : pending) waiters_.erase(number);
-  });
-  batch_commands_ = kFirstBatchCommands;
-  if (has_large_replies) outbox_.seal();  // The server answers a frame of reads alone with no copy.
-  for (size_t made = 0;;) {
-    for (; made < count && pending.size() < kMaxRequestsAhead; ++made) {
+  size_t made = 0;
+  const auto ask = [&](size_t ahead) {
+    for (; made < count && pending.size() < ahead; ++made) {
       Packer command;
       const Target target = make(made, command);
       auto& [number, waiter] =
           pending.emplace_back(add_command(command.view(), site), Waiter{target});
       waiters_[number] = &waiter;
+      if (count > kMaxRequestsAhead && made + 1 == count) ask_for_rest_ = nullptr;
     }
+  };
+  if (count > kMaxRequestsAhead) ask_for_rest_ = [&] { ask(count); };
+  // Once a waiter is gone, what still arrives for it is dropped, and its target is left alone.
+  const auto forget = c10::make_scope_exit([&] {
+    if (!lock.owns_lock()) lock.lock();
+    for (const auto& [number, waiter] : pending) waiters_.erase(number);
+    if (count > kMaxRequestsAhead && made < count) ask_for_rest_ = nullptr;
+  });
+  batch_commands_ = kFirstBatchCommands;
+  if (has_large_replies) outbox_.seal();  // The server answers a frame of reads alone with no copy.
+  for (;;) {
+    ask(kMaxRequestsAhead);
     flush();
     std::optional<Reply>& reply = pending.front().second.reply;
     if (!wait_until(lock, deadline, [&] { return reply.has_value(); })) return std::nullopt;
@@ -201,6 +242,12 @@ std::vector<Link::Failure> Link::take_failures() {
 bool Link::has_unconfirmed_work() {
   const Lock lock(mutex_);
   return last_work_ > last_answered_;
+}
+
+uint64_t Link::last_work() {
+  if (ended_) return 0;
+  const Lock lock(mutex_);
+  return last_work_;
 }
 
 Link::Gauges Link::gauges() {

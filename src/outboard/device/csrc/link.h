@@ -2,10 +2,14 @@
 // for room. A thread that never needs the GIL receives, and sends what callers left behind.
 //
 // Frames enter the outbox whole, under the mutex, so Ctrl-C cannot leave half of one on the wire.
+// A transfer is many frames. Whoever has a command meanwhile, another thread or a signal handler,
+// first queues the rest of the transfer, and so never finds a tensor half copied.
 //
 // When the connection breaks or goes silent, the link keeps queueing and tells device/mender.py,
 // which either attaches a new socket or ends the link.
 #pragma once
+
+#include <c10/core/Storage.h>
 
 #include <atomic>
 #include <chrono>
@@ -40,6 +44,15 @@ class Link {
     size_t size;
   };
 
+  struct Upload {
+    Slot slot;
+    uint64_t offset;
+    std::string_view data;
+    c10::Storage owner;  // Of the data.
+    bool may_cache;
+    size_t queued_bytes = 0;
+  };
+
   // Holds a reply once it has come.
   using Promise = std::shared_ptr<std::optional<Reply>>;
 
@@ -49,7 +62,8 @@ class Link {
 
   // These wait for room, and throw when the link has ended.
   void send(std::string_view command, Site site);
-  void upload(Slot slot, uint64_t offset, std::string_view data, bool may_cache);
+  // `command` announces it. If this throws, the slot is left with no value.
+  void upload(std::string_view command, Site site, Upload upload);
   // Gives nothing if the deadline passes.
   std::optional<Reply> request(std::string_view command, Site site, Clock::time_point deadline);
   Reply download(Slot slot, uint64_t offset, Target target, Site site);
@@ -67,6 +81,7 @@ class Link {
   uint64_t budget_bytes() const { return budget_bytes_.load(std::memory_order_relaxed); }
   // Whether something was sent after the last request that was answered.
   bool has_unconfirmed_work();
+  uint64_t last_work();
 
   // Each is 0 until it is known.
   struct Gauges {
@@ -102,6 +117,8 @@ class Link {
   std::optional<Reply> exchange(size_t count, const MakeRequest& make, bool has_large_replies,
                                 Site site, Clock::time_point deadline);
   Lock lock_with_room();
+  void finish_transfers(Lock& lock);
+  void queue_piece(Upload& upload);
   template <typename Ready>
   bool wait_until(Lock& lock, Clock::time_point deadline, Ready ready);
 
@@ -145,6 +162,10 @@ class Link {
   Clock::duration silence_{};
   uint64_t starved_at_bytes_ = 0;
   std::optional<Clock::duration> starved_for_;
+
+  // The transfer that is partly queued, if there is one.
+  std::shared_ptr<Upload> upload_;
+  std::function<void()> ask_for_rest_;
 
   Outbox outbox_;
   size_t batch_commands_;

@@ -1,8 +1,8 @@
 // Makes running out of memory an error at the call, as it is on a local GPU.
 //
-// Late, it would reach the weights through the queued optimizer step, and a batch-size finder's
-// trial would seem to pass. So the client counts its bytes, and waits where they make a new peak
-// in the upper half of the server's budget. A step that repeats an earlier peak never waits.
+// Late, a batch-size finder's trial would seem to pass. So the client counts its bytes, and waits
+// where they make a new peak in the upper half of the server's budget. A step that repeats an
+// earlier peak never waits.
 #pragma once
 
 #include <c10/util/ArrayRef.h>

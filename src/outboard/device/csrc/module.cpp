@@ -4,6 +4,7 @@
 #include "dispatch.h"
 #include "events.h"
 #include "generator.h"
+#include "model_state.h"
 #include "pinned.h"
 
 namespace outboard {
@@ -94,6 +95,7 @@ PYBIND11_MODULE(outboard_core, module) {
            })
       .def("has_ended", &Link::has_ended)
       .def("has_unconfirmed_work", &Link::has_unconfirmed_work)
+      .def("last_work", &Link::last_work)
       .def("last_break", &Link::last_break)
       .def("take_failures", &take_failures);
   module.def("open_session", &Session::open, py::return_value_policy::reference);
@@ -136,6 +138,24 @@ PYBIND11_MODULE(outboard_core, module) {
       .def(py::init<const at::Generator&>())
       .def("restore", &Snapshot::restore)
       .def("reply", [](const Snapshot& snapshot) { return to_bytes(snapshot.reply()); });
+  module.def("withhold_bytes", &withhold_bytes);
+  module.def("supply_bytes", &supply_bytes);
+  module.def("mark_state",
+             [](const at::Tensor& tensor, int state) { mark_state(tensor, State(state)); });
+  module.def("succeed", &succeed);
+  module.def("note_first_step", &note_first_step);
+  module.def("resume_updates", [] {
+    if (Session* session = Session::if_open())
+      session->link().post(pack_command(Command::kResumeUpdates, {}).view());
+  });
+  module.def("confirm_peak", [] {
+    Session* session = Session::if_open();
+    for (int index = 0; session && !session->is_capturing && index < session->device_count();)
+      session->memory(index++).before_running(/*writes=*/true, kUnknownSite);
+  });
+  module.def("sync_debug_mode", [] { return sync_debug_mode.load(); });
+  module.def("set_sync_debug_mode", [](int mode) { sync_debug_mode = mode; });
+  module.def("note_synchronizing", &note_synchronizing);
   module.def("current_index", [] { return int{current_index}; });
   module.def("set_index", [](int index) { current_index = index; });
   module.def("live_bytes", [](int index) { return memory_of(index).live_and_peak(); });
@@ -150,6 +170,7 @@ PYBIND11_MODULE(outboard_core, module) {
       session->link().post(pack_command(Command::kDropGraph, {number}).view());
   });
   module.def("alias_cuda", &alias_cuda);
+  module.def("show_gpus", &show_gpus);
   module.def("translate", &translate);
   module.def("shows_cuda", &shows_cuda);
   module.def("note_rgpu_import", &note_rgpu_import);

@@ -8,6 +8,9 @@ namespace outboard {
 namespace {
 
 constexpr size_t kMaxCachedPlans = 4096;
+// A plan for a list of tensors is as long as the list. The server's is a dozen times larger.
+constexpr size_t kMaxDescriptionBytes = 4 << 20;
+constexpr size_t kBytesOfAnOutput = 16;
 
 // Numbers belong to the process, so a miss that straddles rgpu.reset() cannot redefine a plan of
 // the new session. Guarded by process_mutex().
@@ -72,7 +75,8 @@ Output read_output(const py::handle record, Plan& plan) {
 Plan::Plan(Link& link, std::string_view key) : link(link), key(key), number(take_plan_number()) {}
 
 Plan::~Plan() {
-  if (may_be_defined) link.post(pack_command(Command::kForget, {number}).view());
+  if (may_be_defined || may_have_results)
+    link.post(pack_command(Command::kForget, {number}).view());
   const std::lock_guard lock(process_mutex());
   free_plan_numbers.push_back(number);
 }
@@ -84,6 +88,10 @@ void Plan::read(py::handle output_records, py::handle resize_records) {
   }
 }
 
+size_t Plan::description_bytes() const {
+  return key.size() + kBytesOfAnOutput * new_sizes_bytes.size();
+}
+
 std::shared_ptr<const Plan> PlanCache::find(std::string_view key) {
   const std::lock_guard lock(mutex_);
   const auto found = by_key_.find(key);
@@ -93,21 +101,25 @@ std::shared_ptr<const Plan> PlanCache::find(std::string_view key) {
 }
 
 void PlanCache::insert(std::shared_ptr<const Plan> plan) {
-  std::shared_ptr<const Plan> evicted;  // Dies after the lock is released.
+  Order evicted;  // Dies after the lock is released.
   const std::lock_guard lock(mutex_);
   if (by_key_.count(plan->key)) return;  // Another thread missed at the same time.
   order_.push_front(plan);
   by_key_[plan->key] = order_.begin();
-  if (order_.size() <= kMaxCachedPlans) return;
-  evicted = std::move(order_.back());
-  order_.pop_back();
-  by_key_.erase(evicted->key);
+  description_bytes_ += plan->description_bytes();
+  while (order_.size() > kMaxCachedPlans ||
+         (description_bytes_ > kMaxDescriptionBytes && order_.size() > 1)) {
+    description_bytes_ -= order_.back()->description_bytes();
+    by_key_.erase(order_.back()->key);
+    evicted.splice(evicted.end(), order_, std::prev(order_.end()));
+  }
 }
 
 void PlanCache::clear() {
   Order evicted;
   const std::lock_guard lock(mutex_);
   by_key_.clear();
+  description_bytes_ = 0;
   evicted.swap(order_);
 }
 

@@ -44,11 +44,14 @@ struct Plan {
   Link& link;
   const std::string key;
   const uint32_t number;
-  bool may_be_defined = true;  // On the server.
+  bool may_be_defined = true;             // On the server.
+  mutable bool may_have_results = false;  // The server holds them until they are adopted.
   std::vector<Output> outputs;
   std::vector<Resize> resizes;
   std::vector<size_t> new_sizes_bytes;  // Of each new tensor.
   size_t new_bytes = 0;
+
+  size_t description_bytes() const;
 };
 
 class PlanCache {
@@ -62,6 +65,7 @@ class PlanCache {
 
   std::mutex mutex_;
   Order order_;
+  size_t description_bytes_ = 0;
   std::unordered_map<std::string_view, Order::iterator> by_key_;
 };
 

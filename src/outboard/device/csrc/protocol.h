@@ -46,7 +46,7 @@ constexpr size_t kChunkBytes = 1 << 20;
 constexpr size_t kMaxReadBytes = 4 << 20;
 constexpr size_t kHistoryBytes = 1 << 20;
 constexpr size_t kMaxUnpackedBytes = 256 << 10;
-constexpr uint32_t kFirstPlan = 32;
+constexpr uint32_t kFirstPlan = 48;
 constexpr Slot kScratchSlots = 1 << 22;
 constexpr int kMaxDevices = 16;
 
@@ -86,6 +86,12 @@ enum class Command {
   kDefineCapture = 28,
   kReplay = 29,
   kDropCapture = 30,
+  kResumeUpdates = 31,
+  kInherit = 32,
 };
+
+// What a storage is to the model, and where in a training step a call is. From wire/plans.py.
+enum class State : char { kNone, kBuffer, kOptimizer, kParameter };
+enum class Phase { kOther, kForward, kBackward };
 
 }  // namespace outboard

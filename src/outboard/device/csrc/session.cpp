@@ -19,10 +19,15 @@ constexpr uint64_t kMinOperationsOfAResult = 100;  // Fewer are a program trying
 std::atomic<Session*> open_session{nullptr};
 std::atomic<bool> must_fail{false};
 
-// Runs after Python has finished, so the program's own exit handlers can still use the device.
-void on_process_exit(int status, void*) {
+// Runs as Python finishes, so the program's own exit handlers can still use the device. After
+// Ctrl-C, Python then kills itself, and the C library's handlers never run.
+void close_at_exit() {
   if (Session* session = open_session)
     session->link().close("the program is exiting", std::chrono::seconds(1));
+}
+
+void on_process_exit(int status, void*) {
+  close_at_exit();
   if (must_fail && status == 0) {
     std::fflush(nullptr);
     _exit(1);
@@ -102,6 +107,7 @@ std::string Session::request(std::string_view command) {
 }
 
 void Session::download(Slot slot, uint64_t offset, Link::Target target) {
+  note_synchronizing();
   if (operations_ >= kMinOperationsOfAResult) has_read_results_ = true;
   checked(link_.download(slot, offset, target, current_site()));
 }
@@ -137,6 +143,7 @@ std::mutex& process_mutex() {
 void install_process_handlers() {
   pthread_atfork([] { process_mutex().lock(); }, [] { process_mutex().unlock(); },
                  on_fork_in_child);
+  Py_AtExit(close_at_exit);
 #ifdef __GLIBC__
   on_exit(on_process_exit, nullptr);
 #else
@@ -145,6 +152,12 @@ void install_process_handlers() {
 }
 
 void fail_at_exit() { must_fail = true; }
+
+void note_synchronizing() {
+  constexpr const char* kCudasWords = "called a synchronizing CUDA operation";
+  TORCH_CHECK(sync_debug_mode != 2, kCudasWords);
+  if (sync_debug_mode == 1) TORCH_WARN(kCudasWords);
+}
 
 // Covers what Configure carries, in wire/messages.py.
 uint64_t settings_digest() {

@@ -76,6 +76,10 @@ void install_process_handlers();
 // Makes an exit code of 0 into 1.
 void fail_at_exit();
 
+// As in torch.cuda.set_sync_debug_mode: 0 allows reading from the device, 1 warns and 2 raises.
+inline std::atomic<int> sync_debug_mode{0};
+void note_synchronizing();
+
 // Changes whenever a global PyTorch setting that can change a result does. Never 0.
 uint64_t settings_digest();
 

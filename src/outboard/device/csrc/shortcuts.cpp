@@ -6,6 +6,7 @@
 #include <ATen/ops/log_softmax_native.h>
 #include <ATen/ops/softmax_native.h>
 #include <ATen/ops/where.h>
+#include <ATen/record_function.h>
 
 #include "dispatch.h"
 
@@ -64,6 +65,7 @@ bool fill_through_mask(const Signature& signature, torch::jit::Stack& stack) {
     return false;
   const at::Tensor mask = only_mask(target, arguments[1].toListRef());
   if (!mask.defined() || mask.is_alias_of(target)) return false;
+  const at::DisableRecordFunctionGuard one_call_to_the_profiler;
   at::Tensor result = signature.writes ? target : target.clone();
   at::where_out(result, mask, value, result);
   torch::jit::drop(stack, count);

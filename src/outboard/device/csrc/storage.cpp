@@ -44,19 +44,31 @@ void check_storage_size(size_t size_bytes) {
                    " bytes on rgpu, where a tensor holds at most 1 TiB. Check the tensor's shape.");
 }
 
+void* address_of(const Remote& remote) {
+  return reinterpret_cast<void*>(kFirstAddress +
+                                 (uint64_t{remote.slot % kScratchSlots} << kRangeBits));
+}
+
 c10::DataPtr own(Remote* remote) {
-  const uint64_t address =
-      remote->size_bytes ? kFirstAddress + (uint64_t{remote->slot % kScratchSlots} << kRangeBits)
-                         : 0;
-  return {reinterpret_cast<void*>(address), remote, release_remote, {kDeviceType, remote->device}};
+  void* address = remote->size_bytes ? address_of(*remote) : nullptr;
+  return {address, remote, release_remote, {kDeviceType, remote->device}};
+}
+
+void count_bytes(const Remote& remote, int64_t change_bytes) {
+  MemoryWatch& memory = remote.session.memory(remote.device);
+  memory.count(change_bytes);
+  if (change_bytes == 0 || !c10::memoryProfilingEnabled()) return;
+  const auto [live, peak] = memory.live_and_peak();
+  c10::reportMemoryUsageToProfiler(address_of(remote), change_bytes, live, peak,
+                                   {kDeviceType, remote.device});
 }
 
 c10::DataPtr make_data(Session& session, c10::DeviceIndex device, size_t size_bytes,
                        Capture* capture) {
   check_storage_size(size_bytes);
-  c10::DataPtr data = own(make_remote(session, device, size_bytes, capture));
-  session.memory(device).count(size_bytes);
-  return data;
+  Remote* remote = make_remote(session, device, size_bytes, capture);
+  count_bytes(*remote, size_bytes);
+  return own(remote);
 }
 
 struct RemoteAllocator final : c10::DeviceAllocator {
@@ -135,7 +147,7 @@ void release_remote(void* context) {
     slot_owners[remote->slot % kScratchSlots] = nullptr;
     free_slots.push(remote->slot % kScratchSlots);
   }
-  remote->session.memory(remote->device).count(-static_cast<int64_t>(remote->size_bytes));
+  count_bytes(*remote, -static_cast<int64_t>(remote->size_bytes));
   delete remote;
 }
 
@@ -192,7 +204,8 @@ void resize_storage(const c10::Storage& storage, size_t size_bytes) {
     remote.session.send(command);
   }
   ++remote.resizes, ++all_resizes;
-  memory.count(static_cast<int64_t>(size_bytes) - static_cast<int64_t>(remote.size_bytes));
+  count_bytes(remote, -static_cast<int64_t>(remote.size_bytes));
+  count_bytes(remote, size_bytes);
   remote.size_bytes = size_bytes;
   storage.set_data_ptr(own(&remote))
       .release_context();  // The same slot: only an empty one's address differs.

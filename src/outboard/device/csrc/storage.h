@@ -13,6 +13,7 @@ struct Remote {
   Slot slot;
   size_t size_bytes;
   c10::DeviceIndex device;
+  std::atomic<State> state{State::kNone};
   // The rest is guarded by process_mutex().
   uint32_t owners = 1;  // Its storage, and each CUDA graph that uses it.
   uint32_t resizes = 0;

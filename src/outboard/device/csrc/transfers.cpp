@@ -4,6 +4,7 @@
 #include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
+#include <ATen/record_function.h>
 #include <sys/mman.h>
 
 #include "capture.h"
@@ -58,12 +59,11 @@ void write_run(const at::Tensor& target, const at::Tensor& host, bool is_paramet
   command.binary(fits_inline ? data : std::string_view());
   command.natural(remote.device);
   Link& link = remote.session.link();
-  link.send(command.view(), current_site());
-  try {
-    if (!fits_inline) link.upload(remote.slot, offset, data, may_cache);
-  } catch (const python_error&) {  // Ctrl-C: half old and half new is not a value.
-    link.post(pack_command(Command::kPoison, {remote.slot}).view());
-    throw;
+  if (fits_inline) {
+    link.send(command.view(), current_site());
+  } else {
+    link.upload(command.view(), current_site(),
+                {remote.slot, offset, data, host.storage(), may_cache});
   }
   remote.session.settle();
 }
@@ -100,6 +100,7 @@ void copy_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   static const auto& signature = *new Signature(op, /*keyed_by_value=*/false);
   const at::Tensor& target = torch::jit::peek(*stack, 0, 3).toTensor();
   const at::Tensor& source = torch::jit::peek(*stack, 1, 3).toTensor();
+  const at::DisableRecordFunctionGuard one_call_to_the_profiler;
   if (target.device().type() != kDeviceType) {
     download(target, source);
   } else if (source.device().type() != kDeviceType) {
@@ -116,6 +117,7 @@ void copy_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
 at::Scalar read_scalar(const at::Tensor& self) {
   DryRun::abandon_if_active();
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
+  const at::DisableRecordFunctionGuard one_call_to_the_profiler;
   const at::Tensor host = at::empty({}, at::TensorOptions(self.dtype()));
   read_run(host, self);
   return at::_local_scalar_dense(host);

@@ -41,6 +41,17 @@ class ByHand(torch.optim.Optimizer):
             weight.data = weight.data - 0.1 / state["step"] * state["speed"]
 
 
+class Derived(torch.optim.AdamW):
+    """Once a plain AdamW exists, both steps run the hooks."""
+
+    def __init__(self, weights):
+        torch.optim.AdamW([torch.zeros(1)])
+        super().__init__(weights, lr=0.1, eps=1e-3)
+
+    def step(self):
+        super().step()
+
+
 class NoOptimizer:
     def __init__(self, weights):
         self.weights, self.state = list(weights), {}
@@ -60,6 +71,7 @@ OPTIMIZERS = {
     "one_at_a_time": functools.partial(torch.optim.AdamW, lr=0.1, eps=1e-3, foreach=False),
     "fused": functools.partial(torch.optim.AdamW, lr=0.1, eps=1e-3, fused=True),
     "by_hand": ByHand,
+    "derived": Derived,
     "none": NoOptimizer,
 }
 

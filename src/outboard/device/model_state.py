@@ -40,6 +40,7 @@ class _Watched:
         self.steps: collections.deque[_Step] = collections.deque(maxlen=MAX_REMEMBERED_STEPS)
         self.marked: tuple[int, ...] = ()  # Changes when it may have tensors that are not marked.
         self.started_before = 0
+        self.is_recorded = False  # Whether the step that began last is in `steps`.
         self.replaceable: dict[tuple[int, Any], torch.Tensor] = {}
 
 
@@ -76,7 +77,7 @@ def _before_step(optimizer: Any, *_: Any) -> None:
     core.confirm_peak()  # Before the optimizer counts the step.
     watched = _optimizers.get(optimizer) or _optimizers.setdefault(optimizer, _Watched())
     state, groups = optimizer.state, optimizer.param_groups
-    watched.started_before = len(state)
+    watched.started_before, watched.is_recorded = len(state), False
     if watched.marked != (now := (id(state), len(state), len(groups))):
         watched.marked = now
         _mark((weight for group in groups for weight in group["params"]), State.PARAMETER)
@@ -100,7 +101,10 @@ def _after_step(optimizer: Any, *_: Any) -> None:
             core.note_first_step(tensor)
             break
     stepped = [weight for weight in state if getattr(weight, "grad", None) is not None]
+    if watched.is_recorded and watched.steps:  # By `super().step()`, which ran the hooks too.
+        watched.steps.pop()
     watched.steps.append(_Step(_last_command(), stepped, started))
+    watched.is_recorded = True
 
 
 def take_back(first_failed: int, skips: Sequence[Skipped]) -> int:

@@ -125,9 +125,9 @@ def _portable_script_writers(kind: Any, to_path: str, to_buffer: str) -> None:
     setattr(kind, to_buffer, save_to_buffer)
 
 
-def _loads_cudas_files() -> bool:
+def _loads_cudas_files(onto: torch.device | None = None) -> bool:
     """With no GPU of this machine's own, or under the alias, ours is the one that they mean."""
-    return not torch.cuda.is_available()
+    return not torch.cuda.is_available() or (onto is not None and onto.type == "rgpu")
 
 
 def _cover_torchscript() -> None:
@@ -140,16 +140,16 @@ def _cover_torchscript() -> None:
     from_path, from_buffer = native.import_ir_module, native.import_ir_module_from_buffer
     check = loading.validate_map_location
 
-    def load_buffer(unit: Any, data: bytes, *rest: Any) -> Any:
-        ours = archives.renamed(data, b"cuda", b"rgpu") if _loads_cudas_files() else data
-        return from_buffer(unit, ours, *rest)
+    def load_buffer(unit: Any, data: bytes, onto: torch.device | None, *rest: Any) -> Any:
+        ours = archives.renamed(data, b"cuda", b"rgpu") if _loads_cudas_files(onto) else data
+        return from_buffer(unit, ours, onto, *rest)
 
-    def load_path(unit: Any, path: str, *rest: Any) -> Any:
+    def load_path(unit: Any, path: str, onto: torch.device | None, *rest: Any) -> Any:
         with open(path, "rb") as file:
-            if _loads_cudas_files() and archives.names(file, b"cuda"):
+            if _loads_cudas_files(onto) and archives.names(file, b"cuda"):
                 file.seek(0)
-                return load_buffer(unit, file.read(), *rest)
-        return from_path(unit, path, *rest)
+                return load_buffer(unit, file.read(), onto, *rest)
+        return from_path(unit, path, onto, *rest)
 
     native.import_ir_module, native.import_ir_module_from_buffer = load_path, load_buffer
     loading.validate_map_location = lambda map_location=None: check(translated(map_location))

@@ -29,6 +29,8 @@ class Event(metaclass=_AnyEvent):
                 "An event cannot be shared between processes: each has a session of its own.",
                 "Use multiprocessing's own Event.",
             )
+        if torch.compiler.is_compiling():  # A graph can only use an event that was made outside.
+            torch._dynamo.graph_break()
         return torch.Event("rgpu", enable_timing=enable_timing)
 
 

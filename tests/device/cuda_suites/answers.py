@@ -113,13 +113,15 @@ def test_dynamo_has_no_warning_about_us():
             y = torch.ones(2, device="cuda").to("cuda").cuda() * x.type(torch.cuda.FloatTensor)
         y.sum().backward()
         optimizer.step()
+        torch.cuda.Event().record()
+        assert torch.accelerator.current_accelerator().type == "cuda"
         torch.cuda.synchronize()
         torch.cuda.manual_seed(torch.cuda.current_device() + torch.cuda.device_count())
         return y + torch.cuda.is_available() + torch.cuda.get_device_capability()[0]
 
     x = torch.ones(2, device="cuda", requires_grad=True)
     with warnings.catch_warnings(record=True, action="always") as warned:
-        torch.compile(step, backend="eager")(x, torch.optim.SGD([x]))
+        torch.compile(step, backend="aot_eager")(x, torch.optim.SGD([x]))
     assert not [str(w.message) for w in warned if re.search("outboard|rgpu", str(w.message))]
 
 

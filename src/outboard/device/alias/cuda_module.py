@@ -120,6 +120,13 @@ class _Device(api.device):
         super().__init__(_checked(device))
 
 
+def _exchange_device(index: int) -> int:
+    """Compiled code enters and leaves `torch.cuda.device` by this."""
+    before = api.current_device()
+    api.set_device(_checked(index))
+    return before
+
+
 def _install_versions() -> None:
     """A CPU-only torch has no versions of its own to give, and libraries then refuse TF32."""
     cudnn = vars(torch.backends.cudnn)["m"]  # The module itself, behind its proxy.
@@ -151,6 +158,8 @@ def install(gpus: int, count: Callable[[], int]) -> None:
     answers |= housekeeping.CALLS
     answers |= {
         "device": _Device,
+        "_exchange_device": _exchange_device,
+        "_maybe_exchange_device": _exchange_device,
         "set_device": lambda device: api.set_device(_checked(device)),
         "device_count": count,
         "get_rng_state_all": lambda: [api.get_rng_state(index) for index in range(count())],

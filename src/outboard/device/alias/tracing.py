@@ -42,6 +42,16 @@ def _install_attributes() -> None:
     show("method_attr_is_cuda", lambda index: True)
 
 
+def _install_rules() -> None:
+    from torch._dynamo import variables
+
+    # Its guard would ask from PyTorch's own code, and so get the other answer.
+    guarded: Any = variables.torch.constant_fold_functions_need_guards
+    guarded.pop(torch.accelerator.current_accelerator, None)
+    variables.UserDefinedClassVariable._in_graph_classes().discard(torch.cuda.Event)
+
+
 def install() -> None:
     _install_fakes()
     when_imported("torch._dynamo", _install_attributes)
+    when_imported("torch._dynamo", _install_rules)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from outboard.device.compiling import convolutions
+from outboard.device.compiling import convolutions, dynamo
 from outboard.imports import when_imported
 from outboard.wire.graphs import How
 
@@ -52,6 +52,7 @@ def _uses_device(module: torch.fx.GraphModule) -> bool:
 
 def install() -> None:
     convolutions.install()
+    when_imported("torch._dynamo", dynamo.install)
     when_imported(
         "torch._dynamo", lambda: torch._dynamo.register_backend(compile_backend(), "rgpu")
     )

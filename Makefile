@@ -43,8 +43,8 @@ test-libraries: $(SECOND)/.installed-libraries
 wheels: $(VENV)/.installed
 	$(BIN)/python -m pip download --dest '$(WHEELS)' --only-binary=:all: \
 		--python-version $(WHEELS_PYTHON) $(patsubst %,--platform manylinux_2_%_x86_64,17 27 28) \
-		filelock google-re2 msgspec nvidia-ml-py platformdirs psutil pyelftools rich typer \
-		expecttest hypothesis pytest
+		detect-secrets filelock google-re2 msgspec nvidia-ml-py platformdirs psutil pyelftools \
+		rich typer expecttest hypothesis pytest
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

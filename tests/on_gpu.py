@@ -23,6 +23,7 @@ SHOWN_FAILURES = 12
 NEEDED = (
     "torch",
     "numpy",
+    "detect_secrets",
     "filelock",
     "re2",
     "msgspec",

@@ -35,8 +35,8 @@ class Host:
     def deploy_command(self, *arguments, **how):
         return [*rig.OUTBOARD, "deploy", "127.0.0.1", *self.flags(**how), *map(str, arguments)]
 
-    def deploy(self, *arguments, **how):
-        return rig.run(self.deploy_command(*arguments, **how), RGPU_TOKEN=None)
+    def deploy(self, *arguments, input="", **how):
+        return rig.run(self.deploy_command(*arguments, **how), input=input, RGPU_TOKEN=None)
 
     def run_command(self, *arguments, **how):
         flags = self.flags(**how)

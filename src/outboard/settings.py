@@ -14,7 +14,7 @@ from outboard.errors import BadSetting
 
 T = TypeVar("T")
 
-DEFAULT_PORT = 9720
+DEFAULT_PORT, DEFAULT_SHIM_PORT = 9720, 9713
 MAX_VALUE_CHARS = 1024
 
 
@@ -65,7 +65,7 @@ def _sendable(text: str) -> str:
 
 
 OPSERVER = Setting("RGPU_OPSERVER", str, f"127.0.0.1:{DEFAULT_PORT}", "The server's address.")
-SHIM_SERVER = Setting("RGPU_SERVER", str, "127.0.0.1:9713", "The CUDA shim's server.")
+SHIM_SERVER = Setting("RGPU_SERVER", str, f"127.0.0.1:{DEFAULT_SHIM_PORT}", "The shim's server.")
 TOKEN = Setting("RGPU_TOKEN", _sendable, "", "The secret that client and server share.")
 ALLOW_VERSION_MISMATCH = Setting(
     "RGPU_ALLOW_VERSION_MISMATCH", _flag, False, "Use a server with another torch major.minor."
@@ -91,6 +91,7 @@ GPU_MASK = "CUDA_VISIBLE_DEVICES"  # Read as it is, since an empty one is not an
 INHERITED_MASK = Setting(
     "OUTBOARD_INHERITED_MASK", str, "", "Private: the mask that `outboard run` itself was given."
 )
+DEPLOYED = Setting("OUTBOARD_DEPLOYED", _flag, False, "Private: deploying started this server.")
 STATS = Setting("OUTBOARD_STATS", _flag, False, "Private: `outboard run --stats` was given.")
 WATCH_FOLDER = Setting("OUTBOARD_WATCH", str, "", "Private: where `outboard watch` takes notes.")
 PROFILE = Setting("OUTBOARD_PROFILE", str, "", "Private: `outboard profile`'s steps and folder.")

@@ -97,3 +97,24 @@ def test_a_running_server_is_used_with_any_command(server):
 def test_bad_usage_is_explained(arguments, code, words):
     done = rig.run([*RUN, *arguments], CUDA_VISIBLE_DEVICES="")
     assert done.returncode == code and words in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_private_server_has_a_socket_that_only_its_user_can_open():
+    source = (
+        "import os, pathlib;"
+        "path = pathlib.Path(os.environ['RGPU_OPSERVER'].removeprefix('unix:'));"
+        "print(path.is_socket(), oct(path.parent.stat().st_mode & 0o777), path.parent)"
+    )
+    command = [
+        *rig.OUTBOARD,
+        "run",
+        "--local",
+        "--device",
+        "cpu",
+        "--",
+        sys.executable,
+        "-c",
+        source,
+    ]
+    is_socket, mode, folder = rig.output_of(rig.run(command)).split()
+    assert (is_socket, mode, os.path.exists(folder)) == ("True", "0o700", False)

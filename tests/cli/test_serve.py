@@ -93,3 +93,14 @@ def test_a_bad_setting_is_named():
 def test_a_servers_threads_do_not_spin_unless_asked_to(policy, spins):
     with rig.serving(OMP_DISPLAY_ENV="verbose", OMP_WAIT_POLICY=policy) as server:
         assert (re.search(r"GOMP_SPINCOUNT = '(\d+)'", server.log())[1] != "0") == spins
+
+
+@pytest.mark.slow
+def test_what_a_server_compiles_is_for_its_user_alone(tmp_path):
+    source = "import torch, rgpu; torch.compile(torch.sin)(torch.ones(9, device='rgpu')).cpu()"
+    (shared := tmp_path / "tmp").mkdir()
+    places = {"XDG_CACHE_HOME": tmp_path, "TMPDIR": shared, "TORCHINDUCTOR_CACHE_DIR": None}
+    with rig.serving(**places) as server:
+        rig.output_of(rig.python(source, RGPU_OPSERVER=server.address))
+    assert list(tmp_path.glob("outboard/compiled/*/inductor/*/*.py")) and not list(shared.iterdir())
+    assert (tmp_path / "outboard").stat().st_mode & 0o077 == 0

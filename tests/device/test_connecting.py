@@ -1,16 +1,15 @@
 """Each way of failing to connect gives one error, with the address and the next step."""
 
-import contextlib
 import socket
-import threading
 
 import pytest
 import torch
 
 import rig
+from impostors import echo_the_proof, impostor
 from outboard.errors import ServerUnreachable
 from outboard.remote import dial
-from outboard.wire.address import Address
+from outboard.wire import proof
 from outboard.wire.handshake import Hello
 
 FIRST_USE = """
@@ -34,21 +33,6 @@ def closed_port():
         yield f"127.0.0.1:{holder.getsockname()[1]}"
 
 
-@contextlib.contextmanager
-def impostor(behave):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-
-        def serve():
-            with listener.accept()[0] as connection:
-                connection.recv(4096)
-                behave(connection)
-
-        thread = threading.Thread(target=serve)
-        thread.start()
-        yield Address(*listener.getsockname())
-        thread.join()
-
-
 def test_no_server(closed_port):
     said = first_use(RGPU_OPSERVER=closed_port)
     assert f"Nothing is listening at {closed_port}" in said and "outboard serve" in said
@@ -60,12 +44,13 @@ def test_no_server(closed_port):
         (lambda connection: connection.recv(1), "no answer in 0.5 s"),
         (lambda connection: None, "closed the connection without an answer"),
         (lambda connection: connection.send(b"HTTP/1.1 400\r\n"), "not an outboard server"),
+        (echo_the_proof(proof.DEVICE), "could not prove that it has the token"),
     ],
 )
 def test_a_listener_that_is_not_a_server(behave, words, monkeypatch):
     monkeypatch.setattr(dial, "DIAL_SECONDS", 0.5)
     with impostor(behave) as address, pytest.raises(ServerUnreachable, match=words) as caught:
-        dial.dial(address, Hello("", ""))
+        dial.dial(address, rig.TOKEN, Hello(""))
     assert str(address) in str(caught.value) and "RGPU_OPSERVER" in str(caught.value)
 
 

@@ -44,7 +44,7 @@ def test_a_bare_host_is_deployed_to_after_an_interruption_then_looked_after(host
         assert any(b"torch" in line and b"Installing" not in line for line in first.stderr)
         first.kill()
     done = host.deploy("--device", "cpu")
-    assert rig.output_of(done).startswith("LISTENING 127.0.0.1:")
+    assert rig.output_of(done).startswith("LISTENING unix:/")
     assert (
         "from the host's own pip index" in done.stderr and "Successfully installed" in done.stderr
     )
@@ -58,7 +58,7 @@ def test_a_bare_host_is_deployed_to_after_an_interruption_then_looked_after(host
     assert "Stopped 1 server" in host.deploy("--stop").stdout and rig.is_gone(server)
     assert_dead(host.deploy("--status"), "No server is running")
     rig.output_of(host.deploy("--remove"))
-    assert [path.name for path in host.home.rglob("*") if path.is_file()] == ["token.toml"]
+    assert list(host.home.iterdir()) == []
 
 
 def test_two_deployments_at_once_make_one_server_and_another_user_gets_their_own(host, deployed):
@@ -80,6 +80,35 @@ def test_a_server_that_cannot_start_is_dead_with_its_cause_and_its_log(host):
 def test_a_host_that_forbids_tunnels_is_named(tmp_path):
     with hosting(tmp_path, "AllowTcpForwarding no") as host:
         assert_dead(host.deploy(*TEST_MODE), "AllowTcpForwarding")
+
+
+def test_a_host_that_forwards_only_ports_works_with_a_remote_port(tmp_path):
+    with hosting(tmp_path, "AllowStreamLocalForwarding no") as host:
+        assert_dead(host.deploy(*TEST_MODE), "--remote-port 0")
+        done = host.deploy("--remote-port", 0)
+        assert rig.output_of(done).startswith("LISTENING 127.0.0.1:")
+        assert host.deploy().stdout == done.stdout
+        assert_dead(host.deploy("--remote-port", ""), "AllowStreamLocalForwarding")
+
+
+@pytest.mark.parametrize("level", ["INFO", "QUIET"])
+@pytest.mark.parametrize("is_revoked", [False, True])
+def test_a_host_key_that_ssh_distrusts_is_shown_and_gets_no_tunnel(host, level, is_revoked):
+    known = host.folder / "known_hosts"
+    kept, other = known.read_text(), (host.folder / "stranger.pub").read_text()
+    known.write_text(f"@revoked {kept}" if is_revoked else f"{kept.split()[0]} {other}")
+    lax = ("-o", "StrictHostKeyChecking=no", "-o", f"LogLevel={level}")
+    warning = "REVOKED HOST KEY" if is_revoked else "IDENTIFICATION HAS CHANGED"
+    assert_dead(host.deploy(*TEST_MODE, *lax), warning, "allows no tunnel")
+    assert list(host.home.iterdir()) == []
+    assert_dead(host.deploy("--status", *lax), warning, "No server is running")
+    known.write_text(kept)
+
+
+def test_a_new_host_key_that_ssh_accepts_is_mentioned(host):
+    (host.folder / "known_hosts").write_text("")
+    done = host.deploy("--status", "-o", "StrictHostKeyChecking=accept-new")
+    assert_dead(done, "Permanently added", "No server is running")
 
 
 def test_logins_that_fail_are_named(host):

@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import psutil
 
@@ -62,6 +63,33 @@ def test_training_carries_on_when_the_tunnel_is_killed_and_no_command_line_has_t
     assert "is open again" in errors and token not in (deployed.home / "opserver.log").read_text()
 
 
+def test_no_other_user_can_reach_either_end_of_the_tunnel_or_what_is_kept(deployed):
+    process, (server,) = start(deployed, TRAIN), status(deployed)
+    (tunnel,) = tunnels(process)
+    address = next(c for c in process.children() if c != tunnel).environ()["RGPU_OPSERVER"]
+    sockets = [Path(address.removeprefix("unix:"))]
+    sockets += [Path(deployed.deploy("--status").stdout.split()[1].removeprefix("unix:"))]
+    assert all(path.is_socket() and path.parent.stat().st_mode & 0o077 == 0 for path in sockets)
+    owners = (tunnel, psutil.Process(server["pid"]))
+    assert server["port"] is None
+    assert not any(c.status == "LISTEN" for each in owners for c in each.net_connections("tcp"))
+    assert not any(path.stat().st_mode & 0o077 for path in deployed.home.iterdir())
+    process.communicate("\n", timeout=rig.PATIENCE)
+    assert not sockets[0].parent.exists()
+
+
+def test_a_host_key_that_changes_under_a_run_ends_its_tunnel(host):
+    host.options.append("StrictHostKeyChecking=no")
+    rig.output_of(host.deploy("--device", "cpu", "--remote-python", sys.executable))
+    process, known = start(host, "print(1, flush=True); input()"), host.folder / "known_hosts"
+    kept = known.read_text()
+    known.write_text(f"{kept.split()[0]} {(host.folder / 'stranger.pub').read_text()}")
+    tunnels(process)[0].kill()
+    assert "host key" in next(line for line in process.stderr if "The tunnel" in line)
+    process.communicate("\n")
+    known.write_text(kept)
+
+
 def test_ctrl_c_leaves_the_tunnel_to_the_program_and_a_kill_leaves_no_ssh(deployed):
     source = """
         import time, torch
@@ -77,8 +105,10 @@ def test_ctrl_c_leaves_the_tunnel_to_the_program_and_a_kill_leaves_no_ssh(deploy
     output, errors = process.communicate(timeout=rig.PATIENCE)
     assert output == "1.0\n" and "again" not in errors
     (tunnel,) = tunnels(other)
+    address = next(c for c in other.children() if c != tunnel).environ()["RGPU_OPSERVER"]
     other.kill()
     rig.wait_until(lambda: rig.is_gone(tunnel))
+    rig.wait_until(lambda: not Path(address.removeprefix("unix:")).parent.exists())
     other.communicate("\n")
 
 
@@ -121,7 +151,7 @@ def test_a_server_that_dies_under_a_run_is_started_again(deployed):
 
 def test_an_upgrade_leaves_a_running_session_alone_until_it_has_ended(deployed):
     process, (old,) = start(deployed, TRAIN), status(deployed)
-    clash = deployed.deploy("--cache-gb", "1", "--remote-port", old["port"])
+    clash = deployed.deploy("--remote-port", 0)
     assert clash.stdout == "DEAD\n" and "in use, with 1 session(s)" in clash.stderr
     beside = deployed.deploy("--cache-gb", "1")
     assert "left running" in beside.stderr and len(status(deployed)) == 2

@@ -9,7 +9,7 @@ import torch
 
 import rig
 from outboard.server import listener
-from outboard.wire import frames, handshake, messages
+from outboard.wire import frames, handshake, messages, proof
 from outboard.wire.frames import Kind
 from outboard.wire.handshake import Hello, Refusal, Resume, Welcome
 
@@ -23,11 +23,14 @@ def server():
 class Client:
     def __init__(self, server, wish=None, token=rig.TOKEN):
         self.socket = socket.create_connection(("127.0.0.1", server.port), rig.PATIENCE)
-        self.socket.sendall(handshake.encode(Hello(token, str(torch.__version__), wish=wish)))
-        data = b""
-        while missing := handshake.missing_bytes(data, handshake.MAX_ANSWER_BYTES):
-            data += self.read(missing)
-        self.answer, self.frames = handshake.decode_answer(data), frames.Encoder()
+        ours, theirs = proof.new_opening(proof.DEVICE), self.read(proof.OPENING_BYTES)
+        hello = handshake.encode(Hello(str(torch.__version__), wish=wish))
+        self.greeting = ours + proof.prove(token, b"client", ours, theirs) + hello
+        self.socket.sendall(self.greeting)
+        self.answer, self.frames = None, frames.Encoder()
+        if self.read(proof.PROOF_BYTES) == proof.prove(token, b"server", ours, theirs):
+            (size,) = proof.LENGTH.unpack(self.read(proof.LENGTH.size))
+            self.answer = handshake.decode_answer(self.read(size))
 
     def read(self, size):
         data = self.socket.recv(size, socket.MSG_WAITALL) if size else b""
@@ -63,7 +66,7 @@ def read_to_the_end(connection):
 
 
 def preamble(size):
-    return handshake.PREAMBLE.pack(handshake.MAGIC, handshake.PROTOCOL_VERSION, size)
+    return proof.new_opening(proof.DEVICE) + bytes(proof.PROOF_BYTES) + proof.LENGTH.pack(size)
 
 
 @pytest.mark.parametrize(
@@ -72,16 +75,29 @@ def preamble(size):
         b"GET / HTTP/1.1\r\n\r\n",
         random.Random(0).randbytes(4096),
         preamble(1 << 31),
-        preamble(3) + b"\xc1\xc1\xc1",
-        preamble(8000) + b"\x81\xa1x" + b"\x91" * 7997,
         preamble(100) + b"and no more",  # Until its time is up.
     ],
-    ids=["http", "random", "oversized", "malformed", "deep", "half-open"],
+    ids=["http", "random", "oversized", "half-open"],
 )
-def test_a_stranger_is_shut_out_without_a_word(server, bystander, data):
+def test_a_stranger_is_shut_out_with_no_answer(server, bystander, data):
     with socket.create_connection(("127.0.0.1", server.port), rig.PATIENCE) as stranger:
         stranger.sendall(data)
-        assert read_to_the_end(stranger) == b""
+        assert len(read_to_the_end(stranger)) <= proof.OPENING_BYTES
+
+
+@pytest.mark.parametrize("body", [b"\xc1\xc1\xc1", b"\x81\xa1x" + b"\x91" * 7997])
+def test_a_malformed_hello_ends_only_its_connection(server, bystander, body, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(ConnectionError):
+        patch.setattr(handshake, "encode", lambda _: proof.with_length(body))
+        Client(server)
+
+
+def test_a_recorded_handshake_has_no_token_and_opens_nothing(server, bystander):
+    recorded = Client(server).greeting
+    assert rig.TOKEN.encode() not in recorded
+    with socket.create_connection(("127.0.0.1", server.port), rig.PATIENCE) as again:
+        again.sendall(recorded)
+        assert read_to_the_end(again)[proof.OPENING_BYTES :] == proof.REJECTION
 
 
 def test_idle_connections_cannot_keep_a_client_out(server, bystander):
@@ -113,7 +129,7 @@ def test_a_bad_frame_ends_only_its_own_session(server, bystander, frame, complai
 def test_a_resume_needs_the_token_and_shuts_out_the_old_connection(server):
     first = Client(server)
     name = first.answer.session
-    assert "token" in Client(server, Resume(name, 1, 0), token="guess").answer.cause
+    assert Client(server, Resume(name, 1, 0), token="guess").answer is None
     second = Client(server, Resume(name, 5, 0))
     read_to_the_end(first.socket)
     with pytest.raises(ConnectionError):

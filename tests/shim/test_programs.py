@@ -7,6 +7,9 @@ import pytest
 import cuda_kit
 import rig
 import sshd
+from impostors import echo_the_proof, impostor
+from outboard.shim.calls import TABLE_HASH
+from outboard.wire import proof
 
 PROGRAMS = cuda_kit.SOURCES / "programs"
 SHARED = ("-cudart", "shared", "-lcublas", "-lcublasLt")
@@ -196,6 +199,16 @@ def test_a_wrong_port_or_token_is_named(fake, server, cases):
     assert "uses RGPU_OPSERVER, port 9720" in doctor.stdout
     inside = rig.run(under_shim(fake, *rig.OUTBOARD, "shim", "serve", "--port", 0))
     assert inside.returncode == 1 and "is the shim's own" in inside.stderr
+
+
+def test_a_listener_without_the_token_hears_neither_it_nor_any_call(cases):
+    heard = []
+    with impostor(echo_the_proof(proof.SHIM, heard)) as address:
+        done = rig.run(
+            [*rig.OUTBOARD, "run", "--shim", "--server", address, "--", cases, "kernels"]
+        )
+    assert done.returncode and "could not prove that it has the token" in done.stderr
+    assert heard[0][proof.PROOF_BYTES :] == proof.with_length(TABLE_HASH.encode())
 
 
 def test_a_private_server_and_one_on_a_host(stand_ins, cases, tmp_path):

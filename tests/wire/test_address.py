@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from outboard.errors import BadSetting
-from outboard.wire.address import Address, parse_address
+from outboard.wire.address import HostPort, SocketPath, parse_address
 
 
 @pytest.mark.parametrize(
@@ -19,7 +19,7 @@ from outboard.wire.address import Address, parse_address
     ],
 )
 def test_addresses_are_read_as_people_type_them(text, host, port):
-    assert parse_address(text, "X") == Address(host, port)
+    assert parse_address(text, "X") == HostPort(host, port)
 
 
 @pytest.mark.parametrize(
@@ -43,3 +43,10 @@ def test_any_text_is_refused_or_reads_the_same_when_printed(text):
     except BadSetting:
         return
     assert parse_address(str(address), "X") == address
+
+
+@pytest.mark.parametrize("text", ["unix:/tmp/a b/s", " UNIX:///tmp/a b/s "])
+def test_a_socket_is_an_address(text):
+    assert parse_address(text, "X") == SocketPath("/tmp/a b/s")
+    with pytest.raises(BadSetting, match="at most 103 bytes"):
+        parse_address(text.strip() + "s" * 100, "X")

@@ -2,14 +2,14 @@
 
 import contextlib
 import json
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from outboard.cli import hosts
 from outboard.cli.output import say
 from outboard.cli.serve import DEVICE_HELP, TEST_MODE, check_device
-from outboard.errors import OutboardError, printable
+from outboard.errors import CannotDeploy, OutboardError, printable
 from outboard.remote import deployment
 from outboard.remote.ssh import Login
 from outboard.remote.target import Target
@@ -31,7 +31,7 @@ def deploy(
         typer.Option(min=0, max=1e6, help="The size of the upload cache. It starts at 20."),
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Stop older servers even if they are in use.")
+        bool, typer.Option("--force", help="Stop the servers that this replaces, even if in use.")
     ] = False,
     status: Annotated[bool, typer.Option("--status", help="Only say what is running.")] = False,
     logs: Annotated[bool, typer.Option("--logs", help="Print the end of the log.")] = False,
@@ -68,11 +68,28 @@ def deploy(
         if logs:
             print(printable(login.ask("logs")).rstrip("\n") or "The log is empty.")
             return
-        servers = deployment.stop_servers(login, say, remove)
+        if remove:
+            servers, left = deployment.remove(login, say, lambda busy: _confirm(busy, force))
+        else:
+            servers = deployment.stop_servers(login, say)
     sessions = sum(server.sessions for server in servers)
     print(f"Stopped {len(servers)} server(s), with {sessions} session(s).")
+    if remove and left:
+        raise CannotDeploy(
+            "These could not be removed from the host:\n" + "\n".join(left),
+            "\nCheck who owns them, and what still uses them. Then run this again.",
+        )
     if remove:
-        print("Removed the environments, the upload cache and the log.")
+        print("Removed all that deploying and its servers had made.")
+
+
+def _confirm(busy: list[deployment.Server], force: bool) -> None:
+    sessions = sum(server.sessions for server in busy)
+    say(f"Programs are connected to {len(busy)} server(s) there, with {sessions} session(s).")
+    with contextlib.suppress(typer.Abort):  # There is nobody to ask.
+        if force or typer.confirm("End them? Their unsaved work is lost", err=True):
+            return
+    raise CannotDeploy("Nothing was stopped or removed.", "Wait for them, or add --force.")
 
 
 def _deploy(target: Target, force: bool) -> int:
@@ -86,24 +103,21 @@ def _deploy(target: Target, force: bool) -> int:
     names = ", ".join(gpu.name for gpu in facts.gpus)
     say(TEST_MODE if facts.type == "cpu" else f"An operation ran on {names}.")
     say(f"Use it with: outboard run --host {target.host} SCRIPT")
-    print(f"LISTENING 127.0.0.1:{tunnel.server.port}")
+    print(f"LISTENING {tunnel.server.address}")
     return 0
 
 
 def _show_status(login: Login, as_json: bool) -> int:
     found = deployment.survey(login)
     fields = ("port", "pid", "device", "torch", "python", "sessions")
-    servers: list[dict[str, Any]] = [
-        {name: getattr(server, name) for name in fields} for server in found.servers if server.port
-    ]
+    servers = [server for server in found.servers if server.is_ready]
     if as_json:
-        print(json.dumps({"servers": servers, "log": found.log}))
+        listed = [{name: getattr(server, name) for name in fields} for server in servers]
+        print(json.dumps({"servers": listed, "log": found.log}))
     elif servers:
-        line = (
-            "LISTENING 127.0.0.1:{port}  {device}, torch {torch}, {sessions} session(s), "
-            "process {pid}"
-        )
-        print(printable("\n".join(line.format(**server) for server in servers)))
+        for each in servers:
+            about = f"{each.device}, torch {each.torch}, {each.sessions} session(s)"
+            print(printable(f"LISTENING {each.address}  {about}, process {each.pid}"))
     else:
         for last in login.ask("logs").splitlines()[-3:]:
             say(last)

@@ -57,7 +57,7 @@ def doctor(
         targets = [hosts.target_of(name, *how, remote_python=remote_python) for name in names]
         if node_names is not None and len(targets) < 2:
             raise typer.BadParameter("--hosts takes two or more, as in node1,node2.")
-        checks = teams.over_ssh(targets, timeout) if targets else _under_launcher(timeout)
+        checks = teams.over_ssh(targets, timeout, say) if targets else _under_launcher(timeout)
         conclude(checks, "The nodes work together.", as_json)
     theirs: list[Check] = []
     if host is not None:

@@ -1,11 +1,21 @@
 """The options that `outboard deploy` and `outboard run --host` share."""
 
+import re
 from typing import Annotated, Any
 
 import typer
 
 from outboard.errors import BadSetting
-from outboard.remote.target import Target
+from outboard.remote.target import NO_PORT, Target
+
+
+def _port(text: str) -> int:
+    if not text.strip():
+        return NO_PORT
+    if not re.fullmatch(r"[0-9]{1,5}", text.strip()) or int(text) > 65535:
+        raise typer.BadParameter("give a number from 0 to 65535, or '' for none.")
+    return int(text)
+
 
 SshPort = Annotated[int | None, typer.Option(min=1, max=65535, help="The host's SSH port.")]
 Identity = Annotated[
@@ -19,7 +29,11 @@ SshOptions = Annotated[
 ]
 RemotePort = Annotated[
     int | None,
-    typer.Option(min=0, max=65535, help="The server's port on the host. 0 takes a free one."),
+    typer.Option(
+        parser=_port,
+        metavar="PORT",
+        help="A port on the host, in place of a private socket. 0 takes a free one.",
+    ),
 ]
 RemotePython = Annotated[
     str | None, typer.Option(metavar="PATH", help="A Python on the host that already has torch.")

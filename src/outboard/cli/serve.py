@@ -16,9 +16,9 @@ from outboard import settings
 from outboard.cli.output import say
 from outboard.diagnose.serving import working_first
 from outboard.errors import CannotServe
-from outboard.server import ports
+from outboard.server import folders, ports
 from outboard.wire import token
-from outboard.wire.address import Address
+from outboard.wire.address import HostPort, SocketPath
 from outboard.wire.plans import MAX_DEVICES
 
 MAX_SESSIONS = 64
@@ -43,6 +43,7 @@ Devices = Annotated[
     int | None,
     typer.Option(min=1, max=MAX_DEVICES, help="Offer this many devices. The CPU can be several."),
 ]
+OwnSocket = Annotated[str | None, typer.Option("--socket", hidden=True)]
 Imports = Annotated[
     list[str] | None,
     typer.Option(
@@ -58,6 +59,7 @@ def _options(device: str, count: int | None, memory_fraction: float | None = Non
     # A thread that spins between kernels holds the core that another needs to finish its share.
     # OpenMP reads this as torch loads.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    folders.keep_files_private()
     if device == "cuda":
         variables, notes = working_first()
         os.environ.update(variables)
@@ -96,6 +98,7 @@ def serve(
         float,
         typer.Option(min=0, max=1e6, help="Keep this much of the weights that are sent, on disk."),
     ] = 0,
+    path: OwnSocket = None,
 ) -> None:
     """Offer this machine's GPU to programs that use the rgpu device."""
     try:
@@ -107,9 +110,9 @@ def serve(
     options = options.importing(imports or ())
     secret = token.ensure_token()
     if cache_gb > 0:
-        cache = uploads.UploadCache(uploads.folder_for(secret), int(cache_gb * 1e9))
+        cache = uploads.UploadCache(folders.uploads_for(secret), int(cache_gb * 1e9))
         options = dataclasses.replace(options, cache=cache)
-    server = ports.bind(Address(bind.strip().strip("[]"), port))
+    server = listen(bind, port, path)
     say(TEST_MODE if device == "cpu" else f"Serving {device}: {_names(options)}.")
     tell_of_access(server)
     listener.Listener(server, secret, options, max_sessions, _log).serve(lambda: announce(server))
@@ -120,8 +123,9 @@ def serve_privately(
     devices: Devices = None,
     gpus: int = 1,
     imports: Imports = None,
+    path: OwnSocket = None,
 ) -> None:
-    """Serve on a free port until stdin closes. With no device, take a GPU if one works."""
+    """Serve on a socket until stdin closes. With no device, take a GPU if one works."""
     try:
         options = _options(device or "cuda", devices or (gpus if device == "cpu" else None))
     except CannotServe as error:
@@ -133,14 +137,18 @@ def serve_privately(
 
     say(TEST_MODE if options.device == "cpu" else f"Using this machine's {_names(options)}.")
     options = options.importing(imports or ())
-    server = ports.bind(Address("127.0.0.1", 0))
+    server = listen("127.0.0.1", 0, path)
     listener.Listener(server, token.ensure_token(), options, MAX_SESSIONS, _log_output).serve(
         lambda: announce(server), until_closed=sys.stdin.fileno()
     )
 
 
+def listen(host: str, port: int, path: str | None) -> socket.socket:
+    return ports.bind(SocketPath(path) if path else HostPort(host.strip().strip("[]"), port))
+
+
 def announce(server: socket.socket) -> None:
-    print(f"LISTENING {Address(*server.getsockname()[:2])}", flush=True)
+    print(f"LISTENING {ports.address_of(server)}", flush=True)
 
 
 def _log(line: str, is_output: bool) -> None:
@@ -154,9 +162,12 @@ def _log_output(line: str, is_output: bool) -> None:
 
 
 def tell_of_access(server: socket.socket) -> None:
+    if server.family == socket.AF_UNIX:
+        return
     say(f"The token is in {settings.TOKEN.name if settings.TOKEN.read() else token.token_path()}.")
     if not ipaddress.ip_address(server.getsockname()[0]).is_loopback:
         say(
             "Warning: other machines can reach this port, and the link is not encrypted. Whoever "
-            "sees the token can act as you here. Prefer the default address and an SSH tunnel."
+            "is on its path can read it, and act as you here. Prefer the default address and an "
+            "SSH tunnel."
         )

@@ -13,9 +13,9 @@ from outboard import settings
 from outboard.cli.output import say
 from outboard.cli.serve import TEST_MODE
 from outboard.errors import BadSetting, CannotRun
+from outboard.remote.sockets import SocketFolder
 from outboard.remote.target import Target
 from outboard.remote.tunnel import Tunnel
-from outboard.wire import shim
 from outboard.wire.address import parse_address
 from outboard.wire.token import find_token, new_token
 
@@ -45,11 +45,11 @@ def private_server(
     arguments: list[str], variable: str = settings.OPSERVER.name
 ) -> Iterator[dict[str, str]]:
     """Yield the variables that lead to a new server, which ends when this process does."""
-    secret = {settings.TOKEN.name: new_token()}
+    secret, folder = {settings.TOKEN.name: new_token()}, SocketFolder()
     # -P keeps the user's own files, such as a random.py, out of the server's imports.
     command = [sys.executable, "-P", "-m", "outboard"]
     server = subprocess.Popen(
-        command + arguments,
+        [*command, *arguments, f"--socket={folder.socket('server').path}"],
         env=os.environ | secret,
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
@@ -71,6 +71,7 @@ def private_server(
         except subprocess.TimeoutExpired:
             server.kill()
             server.wait()
+        folder.close()
 
 
 def for_the_shim(
@@ -80,8 +81,10 @@ def for_the_shim(
     if target:
         return tunnel_to(dataclasses.replace(target, is_for_shim=True))
     if local:
-        return private_server(["shim", "serve", "--port=0", "--private"], name)
+        return private_server(["shim", "serve", "--private"], name)
     address = parse_address(
-        server or settings.SHIM_SERVER.read(), "--server" if server else name, shim.DEFAULT_PORT
+        server or settings.SHIM_SERVER.read(),
+        "--server" if server else name,
+        settings.DEFAULT_SHIM_PORT,
     )
     return contextlib.nullcontext({name: str(address), settings.TOKEN.name: find_token()})

@@ -10,15 +10,14 @@ import typer
 
 from outboard.cli import hosts, servers
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.cli.serve import announce, tell_of_access
+from outboard.cli.serve import OwnSocket, announce, listen, tell_of_access
 from outboard.cli.wrap import command_for, run_program
-from outboard.server import ports
+from outboard.server import folders
+from outboard.settings import DEFAULT_SHIM_PORT
 from outboard.shim import build as building
 from outboard.shim import inspection, selftest
 from outboard.shim.server import listener
 from outboard.wire import token
-from outboard.wire.address import Address
-from outboard.wire.shim import DEFAULT_PORT
 
 shim = typer.Typer(
     no_args_is_help=True,
@@ -29,15 +28,18 @@ shim = typer.Typer(
 
 @shim.command()
 def serve(
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = DEFAULT_PORT,
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, help="0 takes a free one.")
+    ] = DEFAULT_SHIM_PORT,
     bind: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     is_private: Annotated[bool, typer.Option("--private", hidden=True)] = False,
+    path: OwnSocket = None,
 ) -> None:
     """Offer this machine's GPUs to programs under `outboard run --shim`."""
+    folders.keep_files_private()
     listener.check_driver()
-    secret, server = token.ensure_token(), ports.bind(Address(bind.strip().strip("[]"), port))
-    if not is_private:
-        tell_of_access(server)
+    secret, server = token.ensure_token(), listen(bind, port, path)
+    tell_of_access(server)
     announce(server)
 
     def log(line: str) -> None:

@@ -21,7 +21,7 @@ from types import ModuleType
 import filelock
 import torch
 
-from outboard import built, settings
+from outboard import built, private, settings
 from outboard.errors import BuildFailed
 
 MODULE_NAME = "outboard_core"
@@ -46,7 +46,7 @@ def load_core(announce: Callable[[str], None]) -> ModuleType:
     command = _compile_command()
     announce(f"Building the native core for torch {torch.__version__}. This happens once.")
     try:
-        library.parent.mkdir(parents=True, exist_ok=True)
+        private.make_folder(library.parent)
         # The system drops this lock with its process, so a killed build blocks nobody.
         with filelock.FileLock(library.with_suffix(".lock")):
             if not built.is_whole(library):

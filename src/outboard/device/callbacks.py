@@ -8,17 +8,19 @@ from outboard.device.memory import mem_get_info as free_and_total
 from outboard.device.memory import memory_figures
 from outboard.device.planner import resolve
 from outboard.device.rng import fill_state
-from outboard.device.session import configure, digest_if_cached, value_of
+from outboard.device.session import configure, key_if_cached, value_of
 from outboard.device.session import current as connect
+from outboard.device.weights import is_parameter
 
 __all__ = [
     "ask_attention",
     "attention_examples",
     "configure",
     "connect",
-    "digest_if_cached",
     "fill_state",
     "free_and_total",
+    "is_parameter",
+    "key_if_cached",
     "memory_figures",
     "owner_of",
     "raise_failure",

@@ -106,8 +106,15 @@ class Core(Protocol):
     def waits_by_site(self) -> list[tuple[Site, int, float]]:
         """Return each site's waits, and their seconds."""
 
-    def use_cache(self) -> None:
+    def use_cache(self, hints: bytes) -> None:
         """Offer this session's weights to the server's upload cache."""
+
+    def has_cache(self) -> bool: ...
+
+    def note_weight(self, tensor: torch.Tensor) -> None:
+        """This and the next are described in csrc/weights.h."""
+
+    def note_new_buffer(self, next: torch.Tensor, last: torch.Tensor) -> None: ...
 
     def settings_digest(self) -> int: ...
 

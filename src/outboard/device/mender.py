@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import socket
 import threading
 import time
 
@@ -22,9 +23,14 @@ class Mender:
     _link: Link
 
     def __init__(
-        self, address: Address, hello: handshake.Hello, session: str, patience_seconds: float
+        self,
+        address: Address,
+        token: str,
+        hello: handshake.Hello,
+        session: str,
+        patience_seconds: float,
     ) -> None:
-        self.address = address
+        self.address, self._token = address, token
         self.has_crashed = self.has_device_failed = False
         self._hello, self._session, self._patience_seconds = hello, session, patience_seconds
         self._attempts = itertools.count(1)
@@ -37,10 +43,11 @@ class Mender:
         """End the session on both sides, within seconds, even if the server is busy or gone."""
         if not self._link.close(reason, GOODBYE_SECONDS):
             with contextlib.suppress(Refused, ServerUnreachable):
-                dial(self.address, self._wishing(handshake.End(self._session)), GOODBYE_SECONDS)
+                self._dial(handshake.End(self._session), GOODBYE_SECONDS)
 
-    def _wishing(self, wish: handshake.Resume | handshake.End) -> handshake.Hello:
-        return msgspec.structs.replace(self._hello, wish=wish)
+    def _dial(self, wish: handshake.Resume | handshake.End, seconds: float) -> socket.socket:
+        hello = msgspec.structs.replace(self._hello, wish=wish)
+        return dial(self.address, self._token, hello, seconds)[0]
 
     def _run(self, alarm: int) -> None:
         try:
@@ -61,7 +68,7 @@ class Mender:
             wish = handshake.Resume(self._session, next(self._attempts), last_frame)
             seconds = min(max(deadline - time.monotonic(), GOODBYE_SECONDS), DIAL_SECONDS)
             try:
-                connection, _ = dial(self.address, self._wishing(wish), seconds)
+                connection = self._dial(wish, seconds)
             except Refused as refusal:
                 self.has_crashed = isinstance(refusal, SessionCrashed)
                 self.has_device_failed = isinstance(refusal, DeviceFailed)

@@ -160,7 +160,7 @@ def _mark_scaler(scaler: Any) -> None:
     _unscaled_at[scaler] = _last_command()
 
 
-def _follow(owner: type, name: str, action: Callable[[Any], None]) -> None:
+def follow(owner: type, name: str, action: Callable[[Any], None]) -> None:
     method = getattr(owner, name)
 
     @functools.wraps(method)
@@ -178,6 +178,6 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     torch.nn.modules.module.register_module_buffer_registration_hook(_on_buffer)
     torch.nn.modules.module.register_module_parameter_registration_hook(_on_parameter)
-    _follow(torch.nn.Module, "_apply", _mark_module)
-    _follow(torch.nn.Module, "__setstate__", _mark_module)
-    _follow(torch.amp.GradScaler, "_unscale_grads_", _mark_scaler)
+    follow(torch.nn.Module, "_apply", _mark_module)
+    follow(torch.nn.Module, "__setstate__", _mark_module)
+    follow(torch.amp.GradScaler, "_unscale_grads_", _mark_scaler)

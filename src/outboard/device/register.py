@@ -22,6 +22,7 @@ from outboard.device import (
     session,
     shutdown,
     sparse,
+    weights,
 )
 from outboard.device.core import core
 from outboard.device.operations import PYTHON_KERNELS, remote_operations
@@ -30,7 +31,7 @@ from outboard.wire.graphs import SCHEMAS
 
 _PARTS = (
     *(saving, sending, autocast, captures, compiling),
-    *(local_gpu, model_state, profiling, progress, shutdown),
+    *(local_gpu, model_state, profiling, progress, shutdown, weights),
 )
 _aten = torch.library.Library("aten", "IMPL")
 _own = torch.library.Library("outboard", "FRAGMENT")

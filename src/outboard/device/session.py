@@ -1,7 +1,6 @@
 """This process's session: opened at first use, so that a fork after `import rgpu` works."""
 
 import contextlib
-import hashlib
 import operator
 import os
 import socket
@@ -25,6 +24,7 @@ from outboard.errors import ProtocolError, Refused, ServerUnreachable, printable
 from outboard.remote.dial import dial
 from outboard.wire import handshake, messages
 from outboard.wire.address import Address, parse_address
+from outboard.wire.hints import HINT_BYTES, key_of
 from outboard.wire.token import find_token
 
 _REDIAL_SECONDS = 0.25
@@ -37,7 +37,7 @@ class Session:
     mender: Mender
     torch_version: str
     handshake_seconds: float
-    cached: frozenset[bytes]  # The starts of the digests in the server's upload cache.
+    cached: frozenset[bytes]  # The starts of the keys in the server's upload cache.
     corrections: Corrections
     doubts: Doubts
 
@@ -89,7 +89,7 @@ def reset() -> None:
 
 
 def _dial(
-    address: Address, hello: handshake.Hello, patience_seconds: float
+    address: Address, token: str, hello: handshake.Hello, patience_seconds: float
 ) -> tuple[socket.socket, handshake.Welcome, float]:
     """Also return the seconds taken. A server that was lost may still be starting again."""
     global _lost_at
@@ -98,7 +98,7 @@ def _dial(
     while True:
         started = time.monotonic()
         try:
-            return *dial(address, hello), time.monotonic() - started
+            return *dial(address, token, hello), time.monotonic() - started
         except ServerUnreachable:
             if time.monotonic() >= deadline:
                 raise
@@ -113,11 +113,11 @@ def _open() -> Session:
     patience_seconds, is_blocking = settings.RECONNECT_SECONDS.read(), settings.BLOCKING.read()
     ours = str(torch.__version__)
     may_differ = settings.ALLOW_VERSION_MISMATCH.read()
-    hello = handshake.Hello(find_token(), ours, may_differ, gpus=choose_gpus())
-    connection, welcome, seconds = _dial(address, hello, patience_seconds)
-    hints, size = welcome.cached or b"", handshake.HINT_BYTES
+    token, hello = find_token(), handshake.Hello(ours, may_differ, gpus=choose_gpus())
+    connection, welcome, seconds = _dial(address, token, hello, patience_seconds)
+    hints, size = welcome.cached or b"", HINT_BYTES
     cached = frozenset(hints[at : at + size] for at in range(0, len(hints), size))
-    mender = Mender(address, hello, welcome.session, patience_seconds)
+    mender = Mender(address, token, hello, welcome.session, patience_seconds)
 
     def hand_over() -> Session:
         global _session
@@ -137,14 +137,15 @@ def _open() -> Session:
             Doubts(welcome.device),
         )
         if welcome.cached is not None:
-            core.use_cache()
+            core.use_cache(welcome.cached)
         mender.watch(link, alarm)
         return _session
 
     with connection:
         if opened := if_open():  # A signal handler has used the device meanwhile.
             with contextlib.suppress(Refused, ServerUnreachable):
-                dial(address, msgspec.structs.replace(hello, wish=handshake.End(welcome.session)))
+                ending = handshake.End(welcome.session)
+                dial(address, token, msgspec.structs.replace(hello, wish=ending))
             return opened
         if handshake.release_of(welcome.torch_version) != handshake.release_of(ours):
             warnings.warn(
@@ -188,11 +189,10 @@ def ask(command: messages.Command) -> Any:
     return value_of(core.request(messages.encode(command)))
 
 
-def digest_if_cached(piece: memoryview) -> bytes:
-    """Return the digest of a piece of an upload if the server should have it, or else nothing."""
-    cached = _session.cached if _session else ()
-    digest = hashlib.sha256(piece).digest() if cached else b""
-    return digest if digest[: handshake.HINT_BYTES] in cached else b""
+def key_if_cached(piece: memoryview) -> bytes:
+    """Return the key of a piece of an upload if the server should have it, or else nothing."""
+    key = key_of(piece)
+    return key if _session and key[:HINT_BYTES] in _session.cached else b""
 
 
 def configure() -> None:

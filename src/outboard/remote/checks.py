@@ -18,21 +18,22 @@ _NUMBERS = (1.5, -2.0, 4.0)
 _FLOATS = struct.Struct("<3f")
 
 
-def check_tunnel(port: int, token: str) -> None:
+def check_tunnel(address: Address, token: str) -> None:
     """Asking to end a session that does not exist gets an answer, and starts no process."""
     try:
         with contextlib.suppress(Refused):
-            dial(Address("127.0.0.1", port), handshake.Hello(token, "", True, handshake.End("")))
+            dial(address, token, handshake.Hello("", True, handshake.End("")))
     except ServerUnreachable as error:
         raise CannotDeploy(
             "The server runs, but nothing reaches it through the tunnel.",
-            "The host's sshd may forbid forwarding: ask for AllowTcpForwarding.",
+            "The host's sshd may forbid forwarding: ask for AllowTcpForwarding and "
+            "AllowStreamLocalForwarding. If it allows only the first, give --remote-port 0.",
         ) from error
 
 
-def check_operation(port: int, token: str) -> handshake.DeviceFacts:
-    check_tunnel(port, token)
-    connection, welcome = dial(Address("127.0.0.1", port), handshake.Hello(token, "", True))
+def check_operation(address: Address, token: str) -> handshake.DeviceFacts:
+    check_tunnel(address, token)
+    connection, welcome = dial(address, token, handshake.Hello("", True))
     try_session(connection)
     return welcome.device
 

@@ -8,7 +8,7 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -17,13 +17,14 @@ from outboard.errors import CannotDeploy
 from outboard.remote import environment
 from outboard.remote.installation import digest_of, this_installation
 from outboard.remote.ssh import Login
-from outboard.remote.target import Say, Target
+from outboard.remote.target import NO_PORT, Say, Target
+from outboard.wire.address import Address, HostPort, SocketPath
 
 LOCK_SECONDS = 3600
 START_SECONDS = 180
 DEFAULTS: dict[str, Any] = {
     "device": "cuda",
-    "remote_port": 0,
+    "remote_port": NO_PORT,
     "remote_python": "",
     "index_url": "",
     "cache_gb": 20.0,
@@ -33,26 +34,42 @@ DEFAULTS: dict[str, Any] = {
 class Server(msgspec.Struct, frozen=True):
     name: str  # A digest of all that it was started with, but for its port.
     pid: int
-    port: int | None  # None until it is ready.
+    port: int | None  # It has this or a socket, once it is ready.
     token: str
     device: str
     torch: str
     python: str
     sessions: int
     is_held: bool  # By a run, whose program may have no session yet.
+    has_tcp_client: bool
 
+    socket: str | None = None
     is_for_shim: bool = False
     is_leased: bool = False  # It was started for one run, on GPUs of its own.
 
     @property
+    def is_ready(self) -> bool:
+        return bool(self.port or self.socket)
+
+    @property
+    def address(self) -> Address:
+        return SocketPath(self.socket) if self.socket else HostPort("127.0.0.1", self.port or 0)
+
+    @property
     def is_in_use(self) -> bool:
         return self.sessions > 0 or self.is_held
+
+    @property
+    def has_client(self) -> bool:
+        """A socket is reached only through a tunnel, and a tunnel holds its server."""
+        return self.is_held or (self.sessions > 0 and self.has_tcp_client)
 
 
 class Survey(msgspec.Struct, frozen=True):
     servers: list[Server]
     choices: dict[str, Any]
     log: str
+    has_unsorted_uploads: bool
 
 
 def survey(login: Login) -> Survey:
@@ -64,6 +81,8 @@ def ensure_server(login: Login, say: Say, force: bool = False) -> tuple[Server, 
     found = survey(login)
     target = completed(login.target, found.choices)
     name = _name_of(target)
+    if found.has_unsorted_uploads:
+        _delete_unsorted_uploads(login, say)
     if target.gpus and (target.wait or login.ask("uses_leases")):
         return _start_leased(login, target, say), False
     server = _fitting(found, name, target)
@@ -78,33 +97,47 @@ def ensure_server(login: Login, say: Say, force: bool = False) -> tuple[Server, 
         login.ask("hold", name)
         login.ask("remember", _choices_of(target))
         for other in survey(login).servers:
-            if other.name == name or (
-                (other.is_leased or other.is_for_shim != target.is_for_shim) and not force
-            ):
+            if other.name == name or not _is_rival(other, target):
                 continue
             if other.is_in_use and not force:
                 say(
-                    f"The server on port {other.port} is in use, and is left running. --force "
+                    f"The server at {other.address} is in use, and is left running. --force "
                     "stops it."
                 )
             else:
                 login.ask("stop", other.name)
+        if found.has_unsorted_uploads:  # A server that has only now stopped may have kept more.
+            _delete_unsorted_uploads(login, say)
     return server, is_new
+
+
+def _is_rival(other: Server, target: Target) -> bool:
+    """Whether a deployment takes its place. A leased server is one run's own, and ends with it."""
+    return not other.is_leased and other.is_for_shim == target.is_for_shim
+
+
+def _delete_unsorted_uploads(login: Login, say: Say) -> None:
+    for folder in login.ask("delete_unsorted_uploads"):
+        say(f"Warning: {folder} on the host may hold programs' inputs, and cannot be deleted.")
 
 
 def completed(target: Target, remembered: dict[str, Any]) -> Target:
     unset = [name for name in DEFAULTS if getattr(target, name) is None]
-    if target.is_for_shim:  # The port that is remembered is the device's.
-        remembered = remembered | {"remote_port": 0}
-    return dataclasses.replace(target, **{name: (DEFAULTS | remembered)[name] for name in unset})
+    port = remembered.get("remote_port")
+    if not port and not remembered.get("has_port"):
+        port = NO_PORT
+    elif target.is_for_shim:  # The number that is remembered is the device's.
+        port = 0
+    chosen: dict[str, Any] = DEFAULTS | remembered | {"remote_port": port}
+    return dataclasses.replace(target, **{name: chosen[name] for name in unset})
 
 
 def _choices_of(target: Target) -> dict[str, Any]:
-    return {
-        name: getattr(target, name)
-        for name in DEFAULTS
-        if name != "remote_port" or not target.is_for_shim
-    }
+    choices = {name: getattr(target, name) for name in DEFAULTS}
+    port = choices.pop("remote_port")
+    return choices | (
+        {} if target.is_for_shim else {"remote_port": max(port, 0), "has_port": port >= 0}
+    )
 
 
 def _name_of(target: Target) -> str:
@@ -119,8 +152,11 @@ def _name_of(target: Target) -> str:
 
 
 def _fitting(found: Survey, name: str, target: Target) -> Server | None:
-    ready = (server for server in found.servers if server.name == name and server.port)
-    return next((server for server in ready if target.remote_port in (0, server.port)), None)
+    for server in found.servers:
+        ports = (0, server.port) if server.port else (NO_PORT,)
+        if server.name == name and server.is_ready and target.remote_port in ports:
+            return server
+    return None
 
 
 def _prepare(login: Login, target: Target, say: Say) -> tuple[dict[str, Any], list[str], list[str]]:
@@ -129,7 +165,12 @@ def _prepare(login: Login, target: Target, say: Say) -> tuple[dict[str, Any], li
     python, paths = environment.prepare(
         login, dataclasses.replace(target, remote_python=python), say
     )
-    record = {"device": target.device, "python": python, "torch": this_installation().torch_release}
+    record: dict[str, Any] = {
+        "device": target.device,
+        "python": python,
+        "torch": this_installation().torch_release,
+    }
+    record["port"] = None if target.remote_port == NO_PORT else target.remote_port
     if target.is_for_shim:
         return record | {"is_for_shim": True}, ["shim", "serve"], paths
     return record, ["serve", f"--device={target.device}", f"--cache-gb={target.cache_gb}"], paths
@@ -140,34 +181,38 @@ def _start_leased(login: Login, target: Target, say: Say) -> Server:
     with locked(login, say):  # Not while it waits in the queue.
         record, arguments, paths = _prepare(login, target, say)
         lease = [str(target.gpus), str(int(target.wait)), f"from {socket.gethostname()}"]
-        arguments += (
-            ["--port=0"] if target.is_for_shim else ["--port=0", f"--devices={target.gpus}"]
-        )
-        login.ask("start", record | {"name": name, "is_leased": True}, arguments, paths, lease)
+        arguments += [] if target.is_for_shim else [f"--devices={target.gpus}"]
+        record |= {"name": name, "is_leased": True, "port": record["port"] and 0}
+        login.ask("start", record, arguments, paths, lease)
         login.ask("remember", _choices_of(target))
     return _await(login, name, math.inf if target.wait else target.patience(START_SECONDS))
 
 
 def _start(login: Login, target: Target, name: str, say: Say, force: bool) -> Server:
     record, arguments, paths = _prepare(login, target, say)
-    for other in survey(login).servers:
-        if other.name == name or other.port == target.remote_port:
-            if other.port and other.is_in_use and not force:
-                raise CannotDeploy(
-                    f"The server on port {other.port} would have to be replaced, and it is in use, "
-                    f"with {other.sessions} session(s).",
-                    "Wait for them, or end them with `outboard deploy --force`.",
-                )
-            login.ask("stop", other.name)
+    in_the_way = [
+        other
+        for other in survey(login).servers
+        if other.name == name or other.port == target.remote_port
+    ]
+    for other in in_the_way:
+        if other.is_ready and other.is_in_use and not (force and _is_rival(other, target)):
+            raise CannotDeploy(
+                f"The server at {other.address} would have to be replaced, and it is in use, "
+                f"with {other.sessions} session(s).",
+                "Wait for them, or end them with `outboard deploy --force`."
+                if _is_rival(other, target)
+                else "Choose another --remote-port.",
+            )
+    for other in in_the_way:
+        login.ask("stop", other.name)
     say(f"Starting the server on {target.host}.")
-    login.ask(
-        "start", record | {"name": name}, [*arguments, f"--port={target.remote_port}"], paths, []
-    )
+    login.ask("start", record | {"name": name}, arguments, paths, [])
     return _await(login, name, target.patience(START_SECONDS))
 
 
 def _await(login: Login, name: str, seconds: float) -> Server:
-    login.ask("await_port", name, seconds)
+    login.ask("await_listening", name, seconds)
     found = survey(login)
     if server := next((each for each in found.servers if each.name == name), None):
         return server
@@ -201,10 +246,25 @@ def locked(login: Login, say: Say) -> Iterator[None]:
     login.ask("unlock")
 
 
-def stop_servers(login: Login, say: Say, remove: bool) -> list[Server]:
+def stop_servers(login: Login, say: Say) -> list[Server]:
     with locked(login, say):
         servers = survey(login).servers
         login.ask("stop_all")
-        if remove:
-            login.ask("remove")
     return servers
+
+
+def remove(
+    login: Login, say: Say, confirm: Callable[[list[Server]], None]
+) -> tuple[list[Server], list[str]]:
+    """Return the servers that were stopped, and the paths that are left.
+
+    `confirm` gets those that have clients, and raises to leave everything as it is.
+    """
+    with locked(login, say):
+        login.ask("check_removal")
+        servers = survey(login).servers
+        if busy := [server for server in servers if server.has_client]:
+            confirm(busy)
+        login.ask("stop_all")
+        left: list[str] = login.ask("remove")
+    return servers, left

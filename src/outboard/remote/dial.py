@@ -1,14 +1,17 @@
 """Reach a server and shake hands with it, within a deadline."""
 
 import concurrent.futures
+import hmac
 import socket
 import threading
 import time
 from typing import Any
 
+from outboard import settings
 from outboard.errors import ProtocolError, Refused, ServerUnreachable
-from outboard.wire import handshake
-from outboard.wire.address import Address
+from outboard.remote.sockets import tune
+from outboard.wire import handshake, proof
+from outboard.wire.address import Address, SocketPath
 
 DIAL_SECONDS = 7.0
 _START_ONE = (
@@ -16,6 +19,10 @@ _START_ONE = (
     "or try the program with `outboard run --local`."
 )
 _CHECK_PORT = "Check that RGPU_OPSERVER names the port that `outboard serve` printed."
+_NOT_THE_DEVICE = (
+    "This is the CUDA shim's port. PyTorch's device uses RGPU_OPSERVER, port "
+    f"{settings.DEFAULT_PORT}, and `outboard serve`."
+)
 
 
 class SessionCrashed(Refused):
@@ -35,12 +42,12 @@ class NotAServer(ServerUnreachable):
 
 
 def dial(
-    address: Address, hello: handshake.Hello, seconds: float | None = None
+    address: Address, token: str, hello: handshake.Hello, seconds: float | None = None
 ) -> tuple[socket.socket, handshake.Welcome]:
     deadline = time.monotonic() + (seconds or DIAL_SECONDS)
     connection = _connect(address, deadline)
     try:
-        answer = _greet(connection, address, hello, deadline)
+        answer = _greet(connection, address, token, hello, deadline)
         if isinstance(answer, handshake.Refusal):
             if hello.wish:
                 kind = SessionCrashed if answer.has_crashed else Refused
@@ -59,6 +66,8 @@ def _seconds_until(deadline: float) -> float:
 
 def _look_up(address: Address, deadline: float) -> list[Any]:
     """Resolve the host in a thread, because the system's resolver takes no timeout."""
+    if isinstance(address, SocketPath):
+        return [(socket.AF_UNIX, socket.SOCK_STREAM, 0, "", address.path)]
     found = concurrent.futures.Future[list[Any]]()
 
     def resolve() -> None:
@@ -89,13 +98,13 @@ def _connect(address: Address, deadline: float) -> socket.socket:
             connection = socket.socket(family, kind, protocol)
             connection.settimeout(_seconds_until(deadline) / (len(candidates) - tried))
             connection.connect(target)
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tune(connection)
             return connection
         except OSError as error:
             errors.append(error)
             if connection:
                 connection.close()
-    if any(isinstance(error, ConnectionRefusedError) for error in errors):
+    if any(isinstance(error, ConnectionRefusedError | FileNotFoundError) for error in errors):
         raise ServerUnreachable(f"Nothing is listening at {address}.", _START_ONE) from errors[0]
     raise ServerUnreachable(
         f"Cannot reach {address}: {errors[0].strerror or errors[0]}.",
@@ -103,19 +112,50 @@ def _connect(address: Address, deadline: float) -> socket.socket:
     ) from errors[0]
 
 
-def _greet(
-    connection: socket.socket, address: Address, hello: handshake.Hello, deadline: float
-) -> handshake.Welcome | handshake.Refusal:
+def _receive(connection: socket.socket, most_bytes: int, deadline: float) -> bytes:
+    connection.settimeout(_seconds_until(deadline))
+    if not (data := connection.recv(most_bytes)):
+        raise ConnectionResetError
+    return data
+
+
+def _read(connection: socket.socket, size: int, deadline: float) -> bytes:
     data = b""
+    while len(data) < size:
+        data += _receive(connection, size - len(data), deadline)
+    return data
+
+
+def _shake_hands(
+    connection: socket.socket, token: str, hello: handshake.Hello, deadline: float
+) -> handshake.Welcome | handshake.Refusal:
+    """With no token there is no session, since anyone could prove that they have that one."""
+    ours, theirs = proof.new_opening(proof.DEVICE), b""
+    connection.sendall(ours)
+    while missing := proof.OPENING_BYTES - len(theirs):
+        theirs += _receive(connection, missing, deadline)
+        if theirs.startswith(proof.SHIM.magic):
+            return handshake.Refusal(_NOT_THE_DEVICE, "")
+        proof.check_opening(theirs, proof.DEVICE)
+    connection.sendall(proof.prove(token, b"client", ours, theirs) + handshake.encode(hello))
+    verdict = _read(connection, proof.PROOF_BYTES, deadline)
+    if verdict == proof.REJECTION or not token:
+        return handshake.Refusal(
+            "The token is wrong." if token else "It needs a token, and none was found.",
+            "Set RGPU_TOKEN to the server's token: `outboard serve` says where that is kept.",
+        )
+    if not hmac.compare_digest(verdict, proof.prove(token, b"server", ours, theirs)):
+        raise ProtocolError("It could not prove that it has the token, and was sent no data.")
+    length = _read(connection, proof.LENGTH.size, deadline)
+    size = proof.length_of(length, handshake.MAX_ANSWER_BYTES)
+    return handshake.decode_answer(_read(connection, size, deadline))
+
+
+def _greet(
+    connection: socket.socket, address: Address, token: str, hello: handshake.Hello, deadline: float
+) -> handshake.Welcome | handshake.Refusal:
     try:
-        connection.sendall(handshake.encode(hello))
-        while missing := handshake.missing_bytes(data, handshake.MAX_ANSWER_BYTES):
-            connection.settimeout(_seconds_until(deadline))
-            received = connection.recv(missing)
-            if not received:
-                raise ConnectionResetError
-            data += received
-        return handshake.decode_answer(data)
+        return _shake_hands(connection, token, hello, deadline)
     except TimeoutError as error:
         raise NotAServer(
             f"Something listens at {address}, but it gave no answer in {DIAL_SECONDS:g} s.",
@@ -126,7 +166,7 @@ def _greet(
             f"{address} closed the connection without an answer.",
             f"If that is a tunnel, nothing may be listening at its far end. {_START_ONE}",
         ) from error
-    except handshake.OtherProtocol as error:
+    except proof.OtherVersion as error:
         raise OtherRelease(f"Cannot use the server at {address}. {error}") from None
     except ProtocolError as error:
         cause = f"What listens at {address} is not an outboard server. {error}"

@@ -38,7 +38,7 @@ def this_installation() -> Installation:
     }
     listed = [line for line in importlib.metadata.requires("outboard") or () if ";" not in line]
     requirements = {re.split(r"[^\w-]", line)[0]: line for line in listed}
-    del requirements["torch"]
+    del requirements["torch"], requirements["detect-secrets"]  # No report is written there.
     version = importlib.metadata.version("torch")
     return Installation(files, digest_of([files, requirements]), version, requirements)
 

@@ -4,37 +4,36 @@ ssh ends when its stdin closes, so it cannot outlive this process. The user's te
 only on that stdin, and never in a command that a shell reads.
 """
 
-import collections
 import contextlib
 import json
 import math
 import os
 import queue
-import re
+import selectors
 import shutil
 import signal
-import socket
 import subprocess
-import tempfile
 import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from outboard.errors import CannotDeploy, HostUnreachable
 from outboard.remote.agent.base import MARK
+from outboard.remote.complaints import Complaints
+from outboard.remote.sockets import SocketFolder
 from outboard.remote.target import Say, Target
+from outboard.wire.address import Address, SocketPath
 
 CONNECT_SECONDS = 12
 LOGIN_SECONDS = 300  # Someone may be typing a password.
 MAX_LINE_BYTES = 1 << 20
 _QUIET_SECONDS = 3
-_PORT_ATTEMPTS = 5
-_MAX_SOCKET_FOLDER_CHARS = 60
+_LAST_WORDS_SECONDS = 1
 _NO_PYTHON = "outboard-found-no-python"
 # In the order of their imports.
-_AGENT_MODULES = ("base", "facts", "installing", "serving", "loop")
+_AGENT_MODULES = ("base", "facts", "removing", "installing", "serving", "loop")
 # Any login shell reads this, csh and fish too: it is one line, with no ! or \ in it.
 _BOOTSTRAP = (
     'sh -c \'IFS= read -r p; case $p in "~/"*) p=$HOME/${p#??};; esac; '
@@ -54,19 +53,6 @@ for name, source in sources.items():
     exec(compile(source, name, "exec"), vars(module))
 module.serve()
 """
-_ADVICE = (
-    ("Permission denied|Too many authentication", "Check the user's name, and the key (-i)."),
-    (
-        "Host key verification|IDENTIFICATION HAS CHANGED",
-        "Run `ssh {host}` once, and check the host's key.",
-    ),
-    ("Could not resolve", "Check the name, and your network or VPN."),
-    (
-        "refused|timed out|No route|unreachable",
-        "Check that the host is up, the port (--ssh-port), and your network or VPN.",
-    ),
-    ("", "Check that `ssh {host}` works."),
-)
 
 
 def start_thread(job: Callable[[], None]) -> None:
@@ -79,6 +65,17 @@ def start_thread(job: Callable[[], None]) -> None:
 
 
 def ssh_command(target: Target, *first_options: str) -> list[str]:
+    """However quiet the user has made ssh, it still says what is wrong with a host's key."""
+    command = _command_with(target, *first_options)
+    asking = ["ssh", "-G", *command[1:]]
+    shown = subprocess.run(
+        asking, stdin=subprocess.DEVNULL, capture_output=True, check=False
+    ).stdout
+    is_quiet = any(b"\nloglevel %b" % level in shown for level in (b"QUIET", b"SILENT", b"FATAL"))
+    return _command_with(target, "LogLevel=ERROR", *first_options) if is_quiet else command
+
+
+def _command_with(target: Target, *first_options: str) -> list[str]:
     seconds = math.ceil(target.patience(CONNECT_SECONDS))
     # ssh keeps the first value of each option: ours that must hold, the user's, our defaults.
     options = [
@@ -97,24 +94,23 @@ class Login:
         if not shutil.which("ssh"):
             raise HostUnreachable("There is no ssh on this machine.", "Install OpenSSH's client.")
         self.target, self._say = target, say
-        is_short = len(tempfile.gettempdir()) <= _MAX_SOCKET_FOLDER_CHARS
-        self._folder = tempfile.mkdtemp(prefix="outboard-", dir=None if is_short else "/tmp")
-        self._socket = os.path.join(self._folder, "ssh")
+        self._folder = SocketFolder()
+        self._socket = self._folder.socket("ssh").path
         self._messages: queue.Queue[Any] = queue.Queue()
-        self._complaints: collections.deque[str] = collections.deque(maxlen=20)
-        self._has_complained = threading.Event()
+        self._complaints = Complaints(target.host, say)
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         # Ctrl-C is the program's, which may still want to save its work through the tunnel.
         deaf = ["sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh"]
         master = (f'ControlPath="{self._socket}"', "ControlMaster=yes", "ControlPersist=no")
         self._ssh = subprocess.Popen([*deaf, *ssh_command(target, *master), _BOOTSTRAP], **pipes)
-        start_thread(lambda: self._read_messages(self._ssh.stdout))
-        start_thread(lambda: self._read_complaints(self._ssh.stderr))
+        start_thread(self._read)
         try:
             self._greet()
         except BaseException:
             self.close()
             raise
+        finally:
+            self._complaints.pass_on_warnings()
 
     def _greet(self) -> None:
         folder = Path(__file__).with_name("agent")
@@ -127,8 +123,7 @@ class Login:
             with contextlib.suppress(queue.Empty):
                 self._answer(_QUIET_SECONDS)
                 return
-            while self._complaints:  # Such as a second factor's instructions.
-                self._say(self._complaints.popleft())
+            self._complaints.pass_on_all()  # Such as a second factor's instructions.
         raise HostUnreachable(
             f"Logging in to {self.target.host} took more than {seconds:g} s.",
             f"Check that `ssh {self.target.host} true` ends, or give a longer --timeout.",
@@ -160,19 +155,40 @@ class Login:
                     raise CannotDeploy(cause, next_step)
                 case _:
                     self._messages.put(None)
-                    raise self._failure()
+                    raise self._complaints.failure()
 
-    def _read_messages(self, output: IO[bytes] | None) -> None:
-        assert output
-        with output:
-            while data := output.readline(MAX_LINE_BYTES):
-                line = data.decode(errors="replace")
-                if MARK in line:
-                    with contextlib.suppress(ValueError):
-                        self._messages.put(json.loads(line.partition(MARK)[2]))
-                elif _NO_PYTHON in line:
-                    self._messages.put(["problem", self._no_python(line.partition(_NO_PYTHON)[2])])
-        self._messages.put(None)
+    def _read(self) -> None:
+        """Take stderr first, so that what ssh said at the login is known before any answer."""
+        assert self._ssh.stdout and self._ssh.stderr
+        output, errors, unfinished = self._ssh.stdout, self._ssh.stderr, b""
+        with output, errors, selectors.DefaultSelector() as pipes:
+            for pipe in (output, errors):
+                pipes.register(pipe, selectors.EVENT_READ)
+            while output in pipes.get_map():
+                ready = [key.fileobj for key, _ in pipes.select()]
+                pipe = errors if errors in ready else output
+                if not (data := os.read(pipe.fileno(), 1 << 16)):
+                    pipes.unregister(pipe)
+                elif pipe is errors:
+                    self._complaints.feed(data)
+                else:
+                    *lines, unfinished = (unfinished[-MAX_LINE_BYTES:] + data).split(b"\n")
+                    for line in lines:
+                        self._take(line.decode(errors="replace"))
+            while (
+                pipes.get_map()
+                and pipes.select(_LAST_WORDS_SECONDS)
+                and (data := os.read(errors.fileno(), 1 << 16))
+            ):
+                self._complaints.feed(data)
+            self._messages.put(None)
+
+    def _take(self, line: str) -> None:
+        if MARK in line:
+            with contextlib.suppress(ValueError):
+                self._messages.put(json.loads(line.partition(MARK)[2]))
+        elif _NO_PYTHON in line:
+            self._messages.put(["problem", self._no_python(line.partition(_NO_PYTHON)[2])])
 
     def _no_python(self, found: str) -> tuple[str, str]:
         name, found = self.target.remote_python or "python3", found.strip()[:200]
@@ -182,43 +198,22 @@ class Login:
             "Install one there, with conda for example, and name it with --remote-python.",
         )
 
-    def _read_complaints(self, errors: IO[bytes] | None) -> None:
-        assert errors
-        with errors:
-            while data := errors.readline(2000):
-                if line := data.decode(errors="replace").strip():
-                    self._complaints.append(line)
-        self._has_complained.set()
+    def check_host_key(self) -> None:
+        """ssh would refuse a forward now, but does not check one that is added after the login."""
+        self._complaints.check_host_key()
 
-    def _failure(self) -> HostUnreachable:
-        self._has_complained.wait(1)
-        host, said = self.target.host, "\n".join(list(self._complaints)[-4:])
-        advice = next(advice for pattern, advice in _ADVICE if re.search(pattern, said))
-        return HostUnreachable(
-            f"ssh to {host} failed: {said or 'the connection closed.'}",
-            "\n" + advice.format(host=host),
-        )
-
-    def forward(self, local_port: int, remote_port: int) -> bool:
-        """Return False if the local port cannot be had."""
-        path = f"127.0.0.1:{local_port}:127.0.0.1:{remote_port}"
-        command = ["ssh", "-F", os.devnull, "-S", self._socket, "-O", "forward", "-L", path, "host"]
+    def forward(self, near: SocketPath, far: Address) -> None:
+        self.check_host_key()
+        Path(near.path).unlink(missing_ok=True)  # That of an earlier login.
+        ends = f"{near.path}:{far.path if isinstance(far, SocketPath) else far}"
+        command = ["ssh", "-F", os.devnull, "-S", self._socket, "-O", "forward", "-L", ends, "host"]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-        if done.returncode == 0:
-            self._seal()
-        return done.returncode == 0
-
-    def forward_any_port(self, remote_port: int) -> int:
-        for _ in range(_PORT_ATTEMPTS):  # Another program may take a port before ssh does.
-            with socket.create_server(("127.0.0.1", 0)) as placeholder:
-                port: int = placeholder.getsockname()[1]
-            if self.forward(port, remote_port):
-                return port
-        raise HostUnreachable("ssh could not open a tunnel.", "Check that it is OpenSSH's.")
-
-    def _seal(self) -> None:
-        """Take no more forwards. Nothing is then left on disk, however this process ends."""
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._folder.close()  # It takes no more.
+        if done.returncode != 0:
+            said = done.stderr.decode(errors="replace").strip()[-300:]
+            raise HostUnreachable(
+                f"ssh could not open a tunnel: {said}", "\nCheck that it is OpenSSH's."
+            )
 
     def close(self) -> None:
         self._ssh.terminate()  # So that it restores the terminal, if it is asking for a password.
@@ -229,4 +224,4 @@ class Login:
         with contextlib.suppress(OSError):
             assert self._ssh.stdin
             self._ssh.stdin.close()
-        self._seal()
+        self._folder.close()

@@ -9,6 +9,7 @@ from outboard.errors import BadSetting
 
 MAX_HOST_CHARS = 300
 MAX_VALUE_CHARS = 4096
+NO_PORT = -1  # As a remote port: the server has a private socket instead.
 Say: TypeAlias = Callable[[str], None]
 
 

@@ -1,4 +1,4 @@
-"""A local port that leads to a server on a host, and keeps leading there when ssh dies."""
+"""A private socket that leads to a server on a host, and keeps leading there when ssh dies."""
 
 import contextlib
 import threading
@@ -6,7 +6,9 @@ import threading
 from outboard import settings
 from outboard.errors import CannotDeploy, OutboardError
 from outboard.remote import checks
+from outboard.remote.complaints import HostKeyChanged
 from outboard.remote.deployment import completed, ensure_server, survey
+from outboard.remote.sockets import SocketFolder
 from outboard.remote.ssh import Login, start_thread
 from outboard.remote.target import Say, Target
 from outboard.wire.handshake import DeviceFacts
@@ -22,15 +24,18 @@ class Tunnel:
         self._say, self._is_closed = say, threading.Event()
         self._login, self._is_watching = Login(target, say), threading.Lock()
         self._leased: str | None = None
+        self._folder = SocketFolder()
+        self._address = self._folder.socket("server")
         try:
+            self._login.check_host_key()
             self.server, is_new = ensure_server(self._login, say, force)
             self._leased = self.server.name if self.server.is_leased else None
-            self.port = self._login.forward_any_port(self.server.port or 0)
+            self._login.forward(self._address, self.server.address)
             self.facts: DeviceFacts | None = None
             if is_new and not target.is_for_shim:
                 self.check()
             else:
-                checks.check_tunnel(self.port, self.server.token)
+                checks.check_tunnel(self._address, self.server.token)
         except BaseException:
             self.close()
             raise
@@ -39,13 +44,13 @@ class Tunnel:
     def variables(self) -> dict[str, str]:
         address = settings.SHIM_SERVER if self.server.is_for_shim else settings.OPSERVER
         return {
-            address.name: f"127.0.0.1:{self.port}",
+            address.name: str(self._address),
             settings.TOKEN.name: self.server.token,
         }
 
     def check(self) -> DeviceFacts:
         try:
-            self.facts = self.facts or checks.check_operation(self.port, self.server.token)
+            self.facts = self.facts or checks.check_operation(self._address, self.server.token)
         except CannotDeploy as error:
             tail = "\n".join(self._login.ask("logs").splitlines()[-3:])
             where = f"The log is {survey(self._login).log} on the host (~/opserver.log)."
@@ -73,18 +78,21 @@ class Tunnel:
                 return False
             try:
                 self._login = Login(target, self._say)
-                ours = [
-                    s for s in survey(self._login).servers if s.name == self.server.name and s.port
-                ]
+                self._login.check_host_key()
+                servers = survey(self._login).servers
+                ours = [s for s in servers if s.name == self.server.name and s.is_ready]
                 if not (ours and self._login.ask("hold", self.server.name)):
                     if self._leased:
                         self._say(f"The lease on {target.host} has ended, and its server with it.")
                         return False
                     ours = [ensure_server(self._login, self._say)[0]]
                 self.server = ours[0]
-                if self._login.forward(self.port, self.server.port or 0):
-                    self._say(f"The tunnel to {target.host} is open again.")
-                    return True
+                self._login.forward(self._address, self.server.address)
+                self._say(f"The tunnel to {target.host} is open again.")
+                return True
+            except HostKeyChanged as error:
+                self._say(f"The tunnel to {target.host} is down. Giving up. {error}")
+                break
             except OutboardError as error:
                 refusals += isinstance(error, CannotDeploy) or "Permission denied" in str(error)
                 if failures == 0 or refusals == MAX_REFUSED_LOGINS:
@@ -102,3 +110,4 @@ class Tunnel:
                 with contextlib.suppress(OutboardError):
                     self._login.ask("stop", self._leased)
         self._login.close()
+        self._folder.close()

@@ -16,6 +16,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from outboard.remote.sockets import tune
 from outboard.wire import frames
 from outboard.wire.frames import Kind
 
@@ -38,7 +39,7 @@ class _Line(io.RawIOBase):
     ) -> None:
         connection.setblocking(True)
         with contextlib.suppress(OSError):  # It may have been reset already.
-            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            tune(connection)
             timeout = struct.pack("ll", IDLE_SECONDS, 0)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
         self.connection, self._on_idle = connection, on_idle

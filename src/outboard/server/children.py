@@ -17,7 +17,6 @@ from typing import NoReturn
 
 from outboard.server import control
 from outboard.server.session import Options, run_session
-from outboard.wire.address import Address
 from outboard.wire.handshake import End, Refusal, Resume
 
 MAX_REMEMBERED_ENDINGS = 1024
@@ -74,9 +73,7 @@ class Children:
         self._endings: collections.OrderedDict[str, Refusal] = collections.OrderedDict()
         self._last_number = 0
 
-    def start(
-        self, connection: socket.socket, peer: Address, gpus: tuple[int, ...]
-    ) -> Refusal | None:
+    def start(self, connection: socket.socket, peer: str, gpus: tuple[int, ...]) -> Refusal | None:
         if max(gpus, default=0) >= (count := len(self._options.facts.gpus)):
             return Refusal(
                 f"The program asks for GPU {max(gpus)}, and the server offers {count}.",
@@ -111,7 +108,7 @@ class Children:
         self._note(child, f"opened for {peer}, in process {process}")
         return None
 
-    def grant(self, wish: Resume | End, connection: socket.socket, peer: Address) -> Refusal | None:
+    def grant(self, wish: Resume | End, connection: socket.socket, peer: str) -> Refusal | None:
         self.reap()
         child = self._children.get(wish.session)
         if child is None:

@@ -24,6 +24,7 @@ from outboard.server.spares import Reusable
 from outboard.server.sparse import run_sparse
 from outboard.server.state import EventCommand, Events, GeneratorCommand, Generators
 from outboard.server.storages import Poisoned, Storages, Views
+from outboard.server.uploads import UploadCache
 from outboard.server.views import Mispredicted
 from outboard.wire import messages, plans
 from outboard.wire.frames import CHUNK_BYTES, Kind
@@ -70,11 +71,12 @@ class DeviceBroken(Exception):
 
 
 class Executor:
-    def __init__(self, backend: Backend, replies: Replies) -> None:
+    def __init__(
+        self, backend: Backend, replies: Replies, cache: UploadCache | None = None
+    ) -> None:
         self.last_command = 0
         self.on_new_budget: Callable[[], None] = lambda: None
-        self._backend = backend
-        self._replies = replies
+        self._backend, self._replies, self._cache = backend, replies, cache
         self._storages, self._graphs = Storages(), Graphs(backend)
         self._generators, self._events = Generators(backend), Events(backend)
         own_kernels: Any = {
@@ -290,6 +292,7 @@ class Executor:
             m.ResizeStorage: lambda c, _: storages.resize(c.slot, c.size_bytes),
             m.Write: lambda c, _: self._write(c),
             m.Read: self._read,
+            m.Keep: lambda c, _: self._keep(c),
             m.Poison: self._poison_upload,
             m.Define: lambda c, _: self._define(c),
             m.Forget: lambda c, _: self._forget(c.plan),
@@ -422,6 +425,14 @@ class Executor:
             self._backend.store(storage, command.offset_bytes, len(data), fill)
         else:
             self._backend.expect_upload(storage)
+
+    def _keep(self, command: messages.Keep) -> None:
+        start, end = command.offset_bytes, command.offset_bytes + command.size_bytes
+        with contextlib.suppress(Poisoned, ValueError):  # It has failed, or been resized.
+            storage = self._storages.span(command.slot, start, command.size_bytes)
+            for at in range(start, end, CHUNK_BYTES):
+                if self._cache and self._cache.has_room_for(size := min(CHUNK_BYTES, end - at)):
+                    self._cache.keep(self._backend.load(storage, at, size))
 
     def _read(self, command: messages.Read, number: int) -> None:
         storage = self._storages.span(command.slot, command.offset_bytes, command.size_bytes)

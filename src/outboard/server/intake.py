@@ -23,7 +23,7 @@ _UPLOADS = (Kind.UPLOAD, Kind.KEEP, Kind.CACHED)
 class Intake:
     def __init__(self, channel: Channel, backend: Backend, cache: UploadCache | None) -> None:
         self._channel, self._backend, self._cache = channel, backend, cache
-        self._executor, self._unpacker = Executor(backend, channel), Unpacker()
+        self._executor, self._unpacker = Executor(backend, channel, cache), Unpacker()
         self._last_frame = self._acknowledged_command = self._unacknowledged_bytes = 0
         self._budget_bytes, self._budget_is_due, self._ack_is_due = 0, 0.0, 0.0
         self._running_seconds = self._receiving_seconds = 0.0

@@ -4,6 +4,7 @@ This process imports torch so that sessions start at once, but it never computes
 touches CUDA: neither survives a fork. It has one thread, for the same reason.
 """
 
+import contextlib
 import gc
 import selectors
 import signal
@@ -15,25 +16,23 @@ from dataclasses import dataclass
 import torch
 
 from outboard.errors import ProtocolError
+from outboard.server import folders, uploads
 from outboard.server.children import Children, Log
 from outboard.server.session import Options
-from outboard.wire import handshake, shim
-from outboard.wire.address import Address
+from outboard.wire import handshake, proof
+from outboard.wire.address import HostPort
 
-# With MAX_HELLO_BYTES, all that a connection can cost before it has shown the token.
+# With MAX_HELLO_BYTES, all that a connection can cost before it has proved itself.
 HANDSHAKE_SECONDS = 10.0
 MAX_HANDSHAKES = 128
-_NOT_THE_SHIM = (
-    "This is the PyTorch device's port. The CUDA shim uses RGPU_SERVER, port "
-    f"{shim.DEFAULT_PORT}, and `outboard shim serve`."
-)
+_EXPIRY_SECONDS = 3600
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Visitor:
-    peer: Address
+    peer: str
     deadline: float
-    data: bytes = b""
+    challenge: proof.Challenge
 
 
 class Listener:
@@ -61,9 +60,13 @@ class Listener:
             self._selector.register(until_closed, selectors.EVENT_READ, self._stop)
         gc.freeze()  # Or each session's collector would copy all the pages that they share.
         on_ready()
+        expiry_is_due = 0.0
         try:
             while not self._is_stopping:
-                for key, _ in self._selector.select(timeout=1 if self._visitors else None):
+                if time.time() >= expiry_is_due:
+                    uploads.expire(folders.every_upload_cache())
+                    expiry_is_due = time.time() + _EXPIRY_SECONDS
+                for key, _ in self._selector.select(1 if self._visitors else _EXPIRY_SECONDS):
                     key.data()
                 for connection, visitor in list(self._visitors.items()):
                     if time.monotonic() > visitor.deadline:
@@ -88,8 +91,12 @@ class Listener:
             self._dismiss(next(iter(self._visitors)))
         connection.setblocking(False)
         deadline = time.monotonic() + HANDSHAKE_SECONDS
-        self._visitors[connection] = _Visitor(Address(*peer[:2]), deadline)
+        name = "a client of its socket" if isinstance(peer, str) else str(HostPort(*peer[:2]))
+        challenge = proof.Challenge(proof.DEVICE, self._token)
+        self._visitors[connection] = _Visitor(name, deadline, challenge)
         self._selector.register(connection, selectors.EVENT_READ, lambda: self._hear(connection))
+        with contextlib.suppress(OSError):  # The next read finds that it has gone.
+            connection.send(challenge.opening)
 
     def _dismiss(self, connection: socket.socket) -> None:
         self._selector.unregister(connection)
@@ -101,30 +108,29 @@ class Listener:
         if visitor is None:
             return
         try:
-            received = connection.recv(_missing_bytes(visitor))
-            visitor.data += received
-            if visitor.data.startswith(shim.MAGIC):
-                connection.send(shim.answer(_NOT_THE_SHIM))
-                connection.recv(
-                    shim.MAX_HELLO_BYTES
-                )  # To close with it unread would reset the answer.
-            if received and _missing_bytes(visitor):
+            received = connection.recv(visitor.challenge.missing_bytes)
+            visitor.challenge.feed(received)
+            if received and visitor.challenge.missing_bytes:
                 return
             if received:
                 self._answer(connection, visitor)
         except BlockingIOError:
             return
+        except proof.OtherVersion:
+            self._log(f"refused {visitor.peer}: It is another release of outboard.", False)
         except (OSError, ProtocolError):
             pass
         self._dismiss(connection)
 
     def _answer(self, connection: socket.socket, visitor: _Visitor) -> None:
-        wish = None
-        try:
-            hello = handshake.decode_hello(visitor.data)
-            wish, refusal = hello.wish, handshake.judge(hello, self._token, str(torch.__version__))
-        except handshake.OtherProtocol:
-            refusal = handshake.Refusal("It is another release of outboard.", "Install the same.")
+        verdict, body = visitor.challenge.verdict()
+        if body is None:
+            self._log(f"refused {visitor.peer}: The token is wrong.", False)
+            connection.send(verdict)
+            return
+        hello = handshake.decode_hello(body)
+        wish, refusal = hello.wish, handshake.judge(hello, str(torch.__version__))
+        connection.send(verdict)
         if refusal is None and wish is None:
             refusal = self._children.start(connection, visitor.peer, hello.gpus)
         elif refusal is None and wish is not None:
@@ -133,7 +139,3 @@ class Listener:
             if not isinstance(wish, handshake.End):
                 self._log(f"refused {visitor.peer}: {refusal.cause}", False)
             connection.send(handshake.encode(refusal))
-
-
-def _missing_bytes(visitor: _Visitor) -> int:
-    return handshake.missing_bytes(visitor.data, handshake.MAX_HELLO_BYTES)

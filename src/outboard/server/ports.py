@@ -1,15 +1,24 @@
-"""Open a server's port. This needs no torch."""
+"""Open a server's port or socket. This needs no torch."""
 
 import errno
 import os
 import socket
 
 from outboard.errors import CannotServe
-from outboard.wire.address import Address
+from outboard.wire.address import Address, HostPort, SocketPath
+
+
+def address_of(server: socket.socket) -> Address:
+    name = server.getsockname()
+    return SocketPath(name) if server.family == socket.AF_UNIX else HostPort(*name[:2])
 
 
 def bind(address: Address) -> socket.socket:
     try:
+        if isinstance(address, SocketPath):
+            return socket.create_server(
+                address.path, family=socket.AF_UNIX, backlog=socket.SOMAXCONN
+            )
         found = socket.getaddrinfo(address.host, address.port, type=socket.SOCK_STREAM)
         family, _, _, _, target = min(found, key=lambda info: info[0] != socket.AF_INET)
         return socket.create_server(target, family=family, backlog=socket.SOMAXCONN)

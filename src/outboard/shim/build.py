@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from outboard import built, settings
+from outboard import built, private, settings
 from outboard.errors import BuildFailed
 from outboard.shim import generate
 from outboard.shim.calls import LIBRARIES
@@ -43,7 +43,7 @@ def build(say: Callable[[str], None]) -> Path:
     folder = settings.cache_folder() / "shim" / digest
     libraries = [folder / name for name in (CORE, HOOK, *(each.soname for each in LIBRARIES))]
     try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
+        private.make_folder(folder.parent)
         with filelock.FileLock(folder.with_suffix(".lock")):
             if not all(map(built.is_whole, libraries)):
                 say("Building the CUDA shim. This happens once.")

@@ -2,9 +2,10 @@
 
 import re
 
+from outboard import settings
 from outboard.shim.calls import FORWARDED, LIBRARIES, NAMES, TABLE_HASH, Library
 from outboard.shim.rows import CUDA_VERSION, HANDLES, Call, Kind, Mode
-from outboard.wire import shim
+from outboard.wire.proof import DEVICE, SHIM
 
 _TYPES = """#include <stddef.h>
 #include <stdint.h>
@@ -129,9 +130,10 @@ def constants_header() -> str:
                 f"enum class {name} {{ {', '.join(f'k{m}' for m in members)} }};"
                 for name, members in enums.items()
             ),
-            f'constexpr char kMagic[] = "{shim.MAGIC.decode()}", kTableHash[] = "{TABLE_HASH}";',
-            f"constexpr int kProtocolVersion = {shim.PROTOCOL_VERSION}, kDefaultPort = "
-            f"{shim.DEFAULT_PORT}, kCudaVersion = {CUDA_VERSION};",
+            f'constexpr char kMagic[] = "{SHIM.magic.decode()}", kTableHash[] = "{TABLE_HASH}";',
+            f'constexpr char kDeviceMagic[] = "{DEVICE.magic.decode()}";',
+            f"constexpr int kProtocolVersion = {SHIM.version}, kDefaultPort = "
+            f"{settings.DEFAULT_SHIM_PORT}, kCudaVersion = {CUDA_VERSION};",
             *(f"{_declared(call, f'send_{call.symbol}')};" for call in FORWARDED),
         ]
     )

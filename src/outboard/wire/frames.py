@@ -34,8 +34,8 @@ class Kind(enum.IntEnum):
     # counts the bytes that it has had on this connection.
     HEARTBEAT = 8
     PACKED = 9  # COMMANDS, with its body in the form of repeats.py.
-    KEEP = 10  # An UPLOAD that the server should also cache.
-    CACHED = 11  # In place of a KEEP. The body is the SHA-256 of the bytes.
+    KEEP = 10  # An UPLOAD that the cache had, and should have again.
+    CACHED = 11  # In place of a KEEP. The body is the key of the bytes: see hints.py.
     # To the client. The cache lacks a CACHED frame's bytes, and the server reads no more on this
     # connection. On the next, the client sends all that it holds in full.
     RESEND = 12

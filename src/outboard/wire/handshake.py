@@ -1,24 +1,17 @@
-"""The first message each way: a Hello, answered by a Welcome or a Refusal.
+"""The device's first message each way: a Hello, answered by a Welcome or a Refusal.
 
-The preamble and the Refusal keep their form in every protocol version, so that two different
-releases can still tell each other why they cannot work together.
+Each follows its sender's proof of the token: see proof.py.
 """
 
-import hmac
-import struct
 from typing import TypeVar
 
 import msgspec
 
 from outboard.errors import ProtocolError
 from outboard.wire.plans import Count, DeviceIndex
+from outboard.wire.proof import with_length
 
-MAGIC = b"OBDEVICE"
-PROTOCOL_VERSION = 3
-PREAMBLE = struct.Struct("<8sHI")  # magic, protocol version, bytes of the body
-MAX_HELLO_BYTES = 8 << 10
 MAX_ANSWER_BYTES = 2 << 20
-HINT_BYTES = 8
 
 T = TypeVar("T")
 
@@ -38,7 +31,6 @@ class End(msgspec.Struct, frozen=True, tag=True):
 
 
 class Hello(msgspec.Struct, frozen=True, tag=True):
-    token: str
     torch_version: str
     allow_version_mismatch: bool = False
     wish: Resume | End | None = None  # None asks for a new session.
@@ -75,7 +67,7 @@ class Welcome(msgspec.Struct, frozen=True, tag=True):
     session: str
     # The most memory that the session may hold on a device, until an ACK knows better.
     budget_bytes: int
-    # The first HINT_BYTES of each digest in the upload cache, joined. None if there is no cache.
+    # The hints of the upload cache's entries, joined: see hints.py. None if there is no cache.
     cached: bytes | None = None
 
 
@@ -86,25 +78,8 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     has_device_failed: bool = False  # It did so by a CUDA error, such as a device-side assert.
 
 
-class OtherProtocol(ProtocolError):
-    """The peer is an outboard of another protocol version."""
-
-
 def encode(message: Hello | Welcome | Refusal) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return PREAMBLE.pack(MAGIC, PROTOCOL_VERSION, len(body)) + body
-
-
-def missing_bytes(data: bytes, limit_bytes: int) -> int:
-    """Say how much more to read after `data`. Reading no more leaves the frames in the socket."""
-    if not MAGIC.startswith(data[: len(MAGIC)]):
-        raise ProtocolError("It does not speak outboard's device protocol.")
-    if len(data) < PREAMBLE.size:
-        return PREAMBLE.size - len(data)
-    body_bytes: int = PREAMBLE.unpack_from(data)[2]
-    if body_bytes > limit_bytes:
-        raise ProtocolError(f"Its handshake has {body_bytes} bytes; the limit is {limit_bytes}.")
-    return PREAMBLE.size + body_bytes - len(data)
+    return with_length(msgspec.msgpack.encode(message))
 
 
 def decode_hello(data: bytes) -> Hello:
@@ -117,14 +92,8 @@ def decode_answer(data: bytes) -> Welcome | Refusal:
 
 
 def _decode(data: bytes, decoder: "msgspec.msgpack.Decoder[T]") -> T:
-    version = PREAMBLE.unpack_from(data)[1]
-    if version != PROTOCOL_VERSION:
-        raise OtherProtocol(
-            f"It speaks version {version} of the protocol, and this side {PROTOCOL_VERSION}.",
-            "Install the same release of outboard on both sides.",
-        )
     try:
-        return decoder.decode(data[PREAMBLE.size :])
+        return decoder.decode(data)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise ProtocolError("Its handshake is malformed.") from error
 
@@ -134,13 +103,8 @@ def release_of(torch_version: str) -> str:
     return ".".join(torch_version.split(".")[:2])
 
 
-def judge(hello: Hello, token: str, torch_version: str) -> Refusal | None:
-    """Say why a server with this token and torch turns the client away, if it does."""
-    if not hmac.compare_digest(hello.token.encode(), token.encode()):
-        return Refusal(
-            "The token is wrong." if hello.token else "It needs a token, and none was found.",
-            "Set RGPU_TOKEN to the server's token: `outboard serve` says where that is kept.",
-        )
+def judge(hello: Hello, torch_version: str) -> Refusal | None:
+    """Say why a server with this torch turns the client away, if it does."""
     release = release_of(torch_version)
     if release_of(hello.torch_version) != release and not hello.allow_version_mismatch:
         return Refusal(

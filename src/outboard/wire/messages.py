@@ -276,6 +276,14 @@ class Housekeeping(Record, frozen=True, tag=34):
     device: DeviceIndex = 0
 
 
+class Keep(Record, frozen=True, tag=35):
+    """These bytes were one upload, and are weights. The upload cache is to have them."""
+
+    slot: Count
+    offset_bytes: Count
+    size_bytes: Count
+
+
 Command: TypeAlias = (
     Allocate
     | ResizeStorage
@@ -312,6 +320,7 @@ Command: TypeAlias = (
     | Inherit
     | LimitMemory
     | Housekeeping
+    | Keep
 )
 REQUESTS = (
     Read,

@@ -1,4 +1,4 @@
-"""The secret that a client shows the server: RGPU_TOKEN, or else the user's token file."""
+"""The secret that a client and its server share: RGPU_TOKEN, or else the user's token file."""
 
 import os
 import secrets
@@ -6,7 +6,7 @@ import tempfile
 import tomllib
 from pathlib import Path
 
-from outboard import settings
+from outboard import private, settings
 from outboard.errors import BadSetting
 
 FORMAT_VERSION = 1
@@ -32,7 +32,7 @@ def ensure_token() -> str:
         return token
     path = token_path()
     try:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
+        private.make_folder(path.parent)
         with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:  # Made with mode 0600.
             draft.write(f'version = {FORMAT_VERSION}\ntoken = "{new_token()}"\n')
             draft.flush()

@@ -153,7 +153,6 @@ void Capture::replay() {
     resizes_seen_ = resizes;
   }
   const Site site = current_site();
-  session_.note_operation(site);
   session_.send(pack_command(Command::kReplay, {number_}), site);
 }
 

@@ -189,7 +189,6 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
     if (!has_run) return run_remotely(signature, stack);  // The new layouts make it another plan.
   }
 
-  session.note_operation(site);
   const size_t new_tensors = plan->new_sizes_bytes.size();
   if (capture) {
     for (const c10::TensorImpl* tensor : call.tensors) capture->use(place_of(*tensor).remote);

@@ -71,7 +71,7 @@ void Link::send(std::string_view command, Site site) {
   }
 }
 
-void Link::upload(std::string_view command, Site site, Upload given) {
+bool Link::upload(std::string_view command, Site site, Upload given) {
   const auto upload = std::make_shared<Upload>(std::move(given));
   Lock lock = lock_with_room();
   finish_transfers(lock);
@@ -91,6 +91,7 @@ void Link::upload(std::string_view command, Site site, Upload given) {
     if (piece % 16 == 15) check_signals();
     queue_piece(*upload);
   }
+  return upload->cached_bytes == upload->data.size();
 }
 
 // On return, the piece that was next has been queued, by this thread or by another.
@@ -103,18 +104,17 @@ void Link::queue_piece(Upload& upload) {
   lock.unlock();
   char* snapshot = chunk.get() + sizeof(FrameHeader);
   std::memcpy(snapshot, piece.data(), piece.size());
-  std::string digest;
-  if (upload.may_cache && !has_cache_failed_) {
+  std::string key;
+  if (upload.cache && !has_cache_failed_ && upload.cache->has(piece)) {
     const py::gil_scoped_acquire gil;
-    digest = call_python("digest_if_cached", py::memoryview::from_memory(snapshot, piece.size()))
-                 .cast<std::string>();
+    key = call_python("key_if_cached", py::memoryview::from_memory(snapshot, piece.size()))
+              .cast<std::string>();
   }
   lock.lock();
   if (upload_.get() != &upload || upload.queued_bytes != start) return;
-  if (!digest.empty()) traffic.cached_bytes += piece.size();
+  if (!key.empty()) traffic.cached_bytes += piece.size(), upload.cached_bytes += piece.size();
   last_upload_ = Clock::now();
-  outbox_.add_upload(std::move(chunk), upload.may_cache ? FrameKind::kKeep : FrameKind::kUpload,
-                     piece.size(), upload.slot, upload.offset + start, digest);
+  outbox_.add_upload(std::move(chunk), piece.size(), upload.slot, upload.offset + start, key);
   flush();
   upload.queued_bytes += piece.size();
   unqueued_bytes_ -= piece.size();

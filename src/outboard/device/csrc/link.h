@@ -23,6 +23,7 @@
 #include "outbox.h"
 #include "packer.h"
 #include "traffic.h"
+#include "weights.h"
 
 namespace outboard {
 
@@ -48,9 +49,9 @@ class Link {
     Slot slot;
     uint64_t offset;
     std::string_view data;
-    c10::Storage owner;  // Of the data.
-    bool may_cache;
-    size_t queued_bytes = 0;
+    c10::Storage owner;         // Of the data.
+    const Fingerprints* cache;  // Null if it is not to be looked for there.
+    size_t queued_bytes = 0, cached_bytes = 0;
   };
 
   // Holds a reply once it has come.
@@ -62,8 +63,9 @@ class Link {
 
   // These wait for room, and throw when the link has ended.
   void send(std::string_view command, Site site);
-  // `command` announces it. If this throws, the slot is left with no value.
-  void upload(std::string_view command, Site site, Upload upload);
+  // `command` announces it. If this throws, the slot is left with no value. Returns whether the
+  // server's cache has all of it.
+  bool upload(std::string_view command, Site site, Upload upload);
   // Gives nothing if the deadline passes.
   std::optional<Reply> request(std::string_view command, Site site, Clock::time_point deadline);
   Reply download(Slot slot, uint64_t offset, Target target, Site site);

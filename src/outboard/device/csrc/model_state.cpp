@@ -5,14 +5,6 @@
 namespace outboard {
 namespace {
 
-Remote* remote_of(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.key_set().has(c10::DispatchKey::PrivateUse1) ||
-      tensor.key_set().has(c10::DispatchKey::Python))
-    return nullptr;
-  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
-  return storage ? storage.data_ptr().cast_context<Remote>(release_remote) : nullptr;
-}
-
 void send_inherit(Remote& next, const Remote& last) {
   if (next.session.is_capturing || next.session.link().has_ended()) return;
   const auto state = static_cast<uint64_t>(last.state.load());

@@ -110,7 +110,13 @@ PYBIND11_MODULE(outboard_core, module) {
     session.configure(settings_digest());
     return to_bytes(session.request(command));
   });
-  module.def("use_cache", [] { Session::current().use_cache(); });
+  module.def("use_cache", [](std::string_view hints) { Session::current().use_cache(hints); });
+  module.def("has_cache", [] {
+    const Session* session = Session::if_open();
+    return session && session->cache();
+  });
+  module.def("note_weight", &note_weight);
+  module.def("note_new_buffer", &note_new_buffer);
   module.def("waits_by_site", &waits_by_site);
   module.def("traffic", &read_traffic);
   module.def("settings_digest", &settings_digest);

@@ -47,15 +47,16 @@ Outbox::Chunk Outbox::take_chunk(size_t body_bytes) {
   return chunk;
 }
 
-void Outbox::add_upload(Chunk chunk, FrameKind kind, size_t body_bytes, Slot slot, uint64_t offset,
-                        std::string_view digest) {
+void Outbox::add_upload(Chunk chunk, size_t body_bytes, Slot slot, uint64_t offset,
+                        std::string_view key) {
   seal();
+  const FrameKind kind = key.empty() ? FrameKind::kUpload : FrameKind::kKeep;
   push({std::move(chunk), sizeof(FrameHeader) + body_bytes, 0, {}}, kind, slot, offset);
   held_upload_bytes_ += body_bytes;
-  if (digest.empty()) return;
-  const FrameHeader header{FrameKind::kCached, static_cast<uint32_t>(digest.size()),
+  if (key.empty()) return;
+  const FrameHeader header{FrameKind::kCached, static_cast<uint32_t>(key.size()),
                            acknowledged_ + frames_.size(), slot, offset};
-  frames_.back().brief.append(reinterpret_cast<const char*>(&header), sizeof header) += digest;
+  frames_.back().brief.append(reinterpret_cast<const char*>(&header), sizeof header) += key;
 }
 
 void Outbox::push(Frame frame, FrameKind kind, uint64_t subject, uint64_t offset) {

@@ -28,9 +28,8 @@ class Outbox {
   uint64_t confirmed() const { return confirmed_; }
 
   Chunk take_chunk(size_t body_bytes);
-  // With a digest, only that is sent, unless the frame has to be sent again.
-  void add_upload(Chunk chunk, FrameKind kind, size_t body_bytes, Slot slot, uint64_t offset,
-                  std::string_view digest);
+  // With a key, only that is sent, unless the frame has to be sent again.
+  void add_upload(Chunk chunk, size_t body_bytes, Slot slot, uint64_t offset, std::string_view key);
 
   std::string_view unsent() const;
   void mark_sent(size_t bytes);

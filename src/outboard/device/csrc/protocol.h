@@ -88,6 +88,7 @@ enum class Command {
   kDropCapture = 30,
   kResumeUpdates = 31,
   kInherit = 32,
+  kKeep = 35,
 };
 
 // What a storage is to the model, and where in a training step a call is. From wire/plans.py.

@@ -12,10 +12,6 @@
 namespace outboard {
 namespace {
 
-constexpr size_t kMinCachedParameterBytes = 1 << 10;
-constexpr size_t kMinCachedBytes = 512 << 10;
-constexpr uint64_t kMinOperationsOfAResult = 100;  // Fewer are a program trying its device.
-
 std::atomic<Session*> open_session{nullptr};
 std::atomic<bool> must_fail{false};
 
@@ -76,18 +72,6 @@ void Session::check_index(c10::DeviceIndex index) const {
               ". Use a lower index, or start the server with more GPUs.");
 }
 
-bool Session::may_cache(size_t size_bytes, bool is_parameter) const {
-  if (!has_cache_) return false;
-  return is_parameter ? size_bytes >= kMinCachedParameterBytes
-                      : size_bytes >= kMinCachedBytes && !has_read_results_;
-}
-
-void Session::note_operation(Site site) {
-  if (!has_cache_.load(std::memory_order_relaxed)) return;
-  ++operations_;
-  if (site & kBackwardBit) has_cache_ = false;
-}
-
 void Session::abandon() {
   if (Session* session = open_session.exchange(nullptr)) session->plans().clear();
   renew_unchosen_seed();
@@ -108,7 +92,6 @@ std::string Session::request(std::string_view command) {
 
 void Session::download(Slot slot, uint64_t offset, Link::Target target) {
   note_synchronizing();
-  if (operations_ >= kMinOperationsOfAResult) has_read_results_ = true;
   checked(link_.download(slot, offset, target, current_site()));
 }
 

@@ -30,11 +30,9 @@ class Session {
   PlanCache& plans() { return plans_; }
   MemoryWatch& memory(c10::DeviceIndex index) { return memory_[index]; }
   int device_count() const { return memory_.size(); }
-  // The upload cache is for weights, not batches. Only what comes before the first backward can be
-  // a weight, and after the first result has been read, only a parameter.
-  bool may_cache(size_t size_bytes, bool is_parameter) const;
-  void use_cache() { has_cache_ = true; }
-  void note_operation(Site site);
+  // Null if the server has no upload cache.
+  const Fingerprints* cache() const { return cache_; }
+  void use_cache(std::string_view hints) { cache_ = new Fingerprints(hints); }
   void check_index(c10::DeviceIndex index) const;
 
   void send(const Packer& command, Site site = current_site());
@@ -65,8 +63,7 @@ class Session {
   std::deque<MemoryWatch> memory_;
   const bool is_blocking_;
   std::atomic<uint64_t> settings_digest_{0};
-  std::atomic<bool> has_cache_{false}, has_read_results_{false};
-  std::atomic<uint64_t> operations_{0};
+  std::atomic<const Fingerprints*> cache_{nullptr};
 };
 
 // Guards the small tables that a forked child goes on using. It is held across a fork.

@@ -151,6 +151,14 @@ void release_remote(void* context) {
   delete remote;
 }
 
+Remote* remote_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.key_set().has(c10::DispatchKey::PrivateUse1) ||
+      tensor.key_set().has(c10::DispatchKey::Python))
+    return nullptr;
+  const c10::Storage& storage = tensor.unsafeGetTensorImpl()->unsafe_storage();
+  return storage ? storage.data_ptr().cast_context<Remote>(release_remote) : nullptr;
+}
+
 Place place_of(const c10::TensorImpl& tensor) {
   const c10::DataPtr& data = tensor.storage().data_ptr();
   const uint64_t offset_bytes = tensor.storage_offset() * tensor.itemsize();

@@ -44,12 +44,12 @@ void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] size_t size
 }
 
 // The data is copied before this returns, so the caller may change it at once.
-void write_run(const at::Tensor& target, const at::Tensor& host, bool is_parameter) {
+void write_run(const at::Tensor& target, const at::Tensor& host) {
   const auto [remote, offset] = place_of(target);
   Capture::refuse(remote.session, "A copy from the CPU to the GPU");
   const std::string_view data(static_cast<const char*>(host.const_data_ptr()), host.nbytes());
-  const bool may_cache = remote.session.may_cache(data.size(), is_parameter);
-  const bool fits_inline = data.size() <= kMaxInlineBytes && !may_cache;
+  const Fingerprints* cache = data.size() >= kMinCachedBytes ? remote.session.cache() : nullptr;
+  const bool fits_inline = data.size() <= kMaxInlineBytes && !(cache && cache->has(data));
   traffic.upload_bytes += data.size();
   Packer command;
   command.record(Command::kWrite, 5);
@@ -59,12 +59,14 @@ void write_run(const at::Tensor& target, const at::Tensor& host, bool is_paramet
   command.binary(fits_inline ? data : std::string_view());
   command.natural(remote.device);
   Link& link = remote.session.link();
+  bool is_cached = false;
   if (fits_inline) {
     link.send(command.view(), current_site());
   } else {
-    link.upload(command.view(), current_site(),
-                {remote.slot, offset, data, host.storage(), may_cache});
+    is_cached = link.upload(command.view(), current_site(),
+                            {remote.slot, offset, data, host.storage(), cache});
   }
+  if (cache && !is_cached) note_upload(remote, offset, data.size());
   remote.session.settle();
 }
 
@@ -82,8 +84,7 @@ void upload(const at::Tensor& target, const at::Tensor& source) {
     upload(staged, source);
     target.copy_(staged);
   } else if (target.numel() > 0) {
-    write_run(target, has_same_bytes(source, target) ? source : host_twin(target).copy_(source),
-              source.requires_grad() || target.requires_grad());
+    write_run(target, has_same_bytes(source, target) ? source : host_twin(target).copy_(source));
   }
 }
 
@@ -108,6 +109,7 @@ void copy_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   } else if (source._is_zerotensor()) {
     target.zero_();
   } else {
+    note_copy(target, source);
     run_remotely(signature, *stack);  // Between two devices too: the data stays on the server.
     return;
   }

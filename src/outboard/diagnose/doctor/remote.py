@@ -9,11 +9,19 @@ import msgspec
 from outboard import settings
 from outboard.diagnose.doctor.checks import Check, Verdict, failed, passed, skipped, warning
 from outboard.diagnose.explain import explain_text
-from outboard.errors import BadSetting, CannotDeploy, OutboardError, Refused, ServerUnreachable
+from outboard.errors import (
+    BadSetting,
+    CannotDeploy,
+    HostUnreachable,
+    OutboardError,
+    Refused,
+    ServerUnreachable,
+)
 from outboard.remote import checks, deployment, dial
+from outboard.remote.sockets import SocketFolder
 from outboard.remote.ssh import Login
 from outboard.remote.target import Say, Target
-from outboard.wire import handshake
+from outboard.wire import handshake, proof
 from outboard.wire.address import Address, parse_address
 from outboard.wire.token import find_token
 
@@ -44,7 +52,7 @@ def _completed(done: list[Check]) -> list[Check]:
 def _check_server(address: Address, token: str) -> Iterator[Check]:
     ours = torch_version()
     try:
-        connection, welcome = dial.dial(address, handshake.Hello(token, ours or "0", True))
+        connection, welcome = dial.dial(address, token, handshake.Hello(ours or "0", True))
     except (ServerUnreachable, Refused) as error:
         step = {dial.NotAServer: 1, dial.OtherRelease: 1, Refused: 2}.get(type(error), 0)
         yield from (passed(name, f"It answers at {address}.") for name in _STEPS[:step])
@@ -52,8 +60,8 @@ def _check_server(address: Address, token: str) -> Iterator[Check]:
         yield failed(_STEPS[step], cause, str(error))
         return
     yield passed("port", f"It answers at {address}.")
-    yield passed("protocol", f"It is an outboard server, of version {handshake.PROTOCOL_VERSION}.")
-    yield passed("token", "The server took it.")
+    yield passed("protocol", f"It is an outboard server, of version {proof.DEVICE.version}.")
+    yield passed("token", "Each side has proved that it has it.")
     yield _check_versions(ours, welcome.torch_version)
     try:
         seconds = checks.try_session(connection)
@@ -84,6 +92,7 @@ def check_host(target: Target, say: Say) -> list[Check]:
     done: list[Check] = []
     try:
         with contextlib.closing(Login(target, say)) as login:
+            login.check_host_key()
             done.append(passed("ssh", f"Logged in to {target.host}."))
             done += _check_deployment(login)
     except OutboardError as error:
@@ -96,24 +105,25 @@ def _check_deployment(login: Login) -> Iterator[Check]:
     servers = [
         server
         for server in deployment.survey(login).servers
-        if server.port and not server.is_for_shim
+        if server.is_ready and not server.is_for_shim
     ]
     if not servers:
         yield from _why_no_server(login)
         return
     server = servers[-1]
-    assert server.port
-    yield passed("server", f"It runs on port {server.port}, with {server.sessions} session(s).")
+    yield passed("server", f"It runs at {server.address}, with {server.sessions} session(s).")
     if server.device != "cpu":
         yield from _hosts_own_checks(login.ask("doctor", server.name))
-    port = login.forward_any_port(server.port)
-    try:
-        checks.check_tunnel(port, server.token)
-    except CannotDeploy as error:
-        yield failed("tunnel", _CONNECT, str(error))
-        return
-    yield passed("tunnel", "It reaches the server.")
-    yield from _check_server(Address("127.0.0.1", port), server.token)
+    with contextlib.closing(SocketFolder()) as folder:
+        address = folder.socket("server")
+        try:
+            login.forward(address, server.address)
+            checks.check_tunnel(address, server.token)
+        except (CannotDeploy, HostUnreachable) as error:
+            yield failed("tunnel", _CONNECT, str(error))
+            return
+        yield passed("tunnel", "It reaches the server.")
+        yield from _check_server(address, server.token)
 
 
 def _hosts_own_checks(output: str) -> Iterator[Check]:

@@ -15,8 +15,9 @@ import msgspec
 from outboard.diagnose.doctor.checks import Check, failed
 from outboard.diagnose.doctor.nodes import Team, check_nodes
 from outboard.diagnose.explain import explain_text
+from outboard.remote.complaints import Complaints
 from outboard.remote.ssh import ssh_command
-from outboard.remote.target import Target
+from outboard.remote.target import Say, Target
 
 MAX_LINE_BYTES = 16 << 20
 STAGE_SECONDS = 1200  # Longer than the time limits of any one stage's checks together.
@@ -58,7 +59,7 @@ def _write(stream: IO[bytes], line: bytes) -> None:
     stream.flush()
 
 
-def over_ssh(targets: Sequence[Target], seconds: float | None) -> list[Check]:
+def over_ssh(targets: Sequence[Target], seconds: float | None, say: Say) -> list[Check]:
     """This needs no port but ssh's, so it can report on any other."""
     with contextlib.ExitStack() as stack:
         started = []
@@ -79,6 +80,7 @@ def over_ssh(targets: Sequence[Target], seconds: float | None) -> list[Check]:
                 stdout=subprocess.PIPE,
                 stderr=errors,
             )
+            stack.callback(_pass_on_warnings, target, errors, say)
             stack.callback(ssh.wait)
             stack.callback(ssh.terminate)
             started.append((target, ssh, errors))
@@ -98,6 +100,13 @@ def over_ssh(targets: Sequence[Target], seconds: float | None) -> list[Check]:
                 assert ssh.stdin
                 with contextlib.suppress(OSError):
                     _write(ssh.stdin, b"\t".join(heard))
+
+
+def _pass_on_warnings(target: Target, errors: IO[bytes], say: Say) -> None:
+    complaints = Complaints(target.host, say)
+    errors.seek(0)
+    complaints.feed(errors.read(MAX_LINE_BYTES))
+    complaints.pass_on_warnings()
 
 
 def _lost(target: Target, errors: IO[bytes]) -> Check:

@@ -7,12 +7,14 @@ from typing import Any
 
 MARK = "@outboard-agent@"  # Starts each message, which login scripts may surround with their own.
 NOTE = "NOTE "  # Starts a line of a leased server's output that is for its user.
+# Keys may be added within a version. A new one would shut out older runs when they reconnect.
 FORMAT_VERSION = 1
 MAX_RECORD_BYTES = 64 << 10
 
 HOME = Path.home()
 ROOT = Path(os.environ.get("XDG_DATA_HOME") or HOME / ".local/share") / "outboard" / "deploy"
-UPLOADS = Path(os.environ.get("XDG_CACHE_HOME") or HOME / ".cache") / "outboard" / "uploads"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or HOME / ".cache") / "outboard"
+TOKEN = Path(os.environ.get("XDG_CONFIG_HOME") or HOME / ".config") / "outboard" / "token.toml"
 LOG = HOME / "opserver.log"
 NODE = os.uname().nodename  # Hosts of one cluster share a home, and so an environment.
 

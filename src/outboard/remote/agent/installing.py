@@ -4,6 +4,7 @@ Each folder gets its final mark last, so one that an interruption left behind is
 """
 
 import collections
+import contextlib
 import fcntl
 import json
 import os
@@ -14,7 +15,8 @@ import sys
 import time
 from typing import Any
 
-from .base import ROOT, Problem, tell
+from .base import CACHE, ROOT, Problem, tell
+from .removing import missing_folders, note_as_made
 
 MAX_LINE_BYTES = 2000
 _PROGRESS_SECONDS = 2
@@ -33,7 +35,8 @@ _lock: list[int] = []  # Its descriptor, while this agent holds it.
 
 def try_lock(who: str) -> str | None:
     """Take the lock, or say who has it. The system drops it with this process."""
-    ROOT.mkdir(parents=True, exist_ok=True, mode=0o700)
+    missing = missing_folders()
+    ROOT.mkdir(parents=True, exist_ok=True)
     path = ROOT / "lock"
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
     try:
@@ -42,6 +45,8 @@ def try_lock(who: str) -> str | None:
             os.ftruncate(descriptor, 0)
             os.write(descriptor, f"{who}, since {time.strftime('%H:%M:%S')}".encode())
             _lock.append(os.dup(descriptor))
+            note_as_made(missing)
+            _close_folders()
             return None
     except (BlockingIOError, FileNotFoundError):
         pass
@@ -49,6 +54,14 @@ def try_lock(who: str) -> str | None:
         holder = os.pread(descriptor, 200, 0).decode(errors="replace")
         os.close(descriptor)
     return holder or "another deployment"
+
+
+def _close_folders() -> None:
+    """A link is left as it is, since it may lead to a folder that the user shares."""
+    for folder in (ROOT.parent, ROOT, CACHE):
+        with contextlib.suppress(OSError):
+            if not folder.is_symlink():
+                folder.chmod(0o700)
 
 
 def unlock() -> None:

@@ -1,11 +1,12 @@
 """Answer the client's requests: one line of JSON each, until its side of ssh closes."""
 
 import json
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import facts, installing, serving
+from . import facts, installing, removing, serving
 from .base import Problem, tell
 
 MAX_REQUEST_CHARS = 16 << 20
@@ -13,16 +14,9 @@ _REQUESTS: tuple[Callable[..., Any], ...] = (
     *(facts.facts, installing.try_lock, installing.unlock, installing.put_code, installing.locate),
     *(installing.versions, installing.is_made, installing.make_environment),
     *(installing.add_packages, serving.survey, serving.remember, serving.start, serving.logs),
-    *(
-        serving.stop,
-        serving.stop_all,
-        serving.hold,
-        serving.watch,
-        serving.remove,
-        serving.doctor,
-        serving.uses_leases,
-        serving.await_port,
-    ),
+    *(serving.stop, serving.stop_all, serving.hold, serving.watch, serving.doctor),
+    *(serving.uses_leases, serving.await_listening),
+    *(removing.check_removal, removing.remove, removing.delete_unsorted_uploads),
 )
 
 
@@ -31,6 +25,7 @@ def serve() -> None:
     if sys.platform != "linux":
         tell("problem", [f"The host runs {sys.platform}.", "Outboard deploys only to Linux."])
         return
+    os.umask(0o077)
     tell("done", None)
     while line := sys.stdin.readline(MAX_REQUEST_CHARS):
         if not line.strip():  # It only ends a `watch`.

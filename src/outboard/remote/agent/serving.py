@@ -5,6 +5,7 @@ There can be several, because an upgrade leaves the old one to whoever is still 
 
 import contextlib
 import fcntl
+import hmac
 import os
 import re
 import select
@@ -12,19 +13,22 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from .base import HOME, LOG, NODE, NOTE, ROOT, UPLOADS, Problem, read_record, tell, write_record
+from .base import HOME, LOG, NODE, NOTE, ROOT, TOKEN, Problem, read_record, tell, write_record
 from .installing import environment
+from .removing import note_as_made, unsorted_uploads
 
 MAX_LOG_BYTES = 10 << 20  # A longer one is set aside when a server starts.
 LOG_TAIL_BYTES = 16 << 10
 STOP_SECONDS = 10
 _FOLDER = ROOT / "servers" / NODE
 _CHOICES = ROOT / "choices" / f"{NODE}.json"
+_ESTABLISHED = "01"
 _ASK_TOKEN = "from outboard.wire.token import ensure_token; print('\\n' + ensure_token())"
 
 _held: list[IO[bytes]] = []
@@ -62,16 +66,33 @@ def _is_held(name: str) -> bool:
     return False
 
 
+def _connected_ports() -> set[int]:
+    ports = set()
+    with contextlib.suppress(OSError):
+        for row in Path("/proc/net/tcp").read_text().splitlines()[1:]:
+            _, near, _, state = row.split()[:4]
+            if state == _ESTABLISHED:
+                ports.add(int(near.partition(":")[2], 16))
+    return ports
+
+
 def survey() -> dict[str, Any]:
     parents = [
         found[0] for pid in os.listdir("/proc") if pid.isdigit() and (found := _process(pid))
     ]
-    servers = [
-        record | {"sessions": parents.count(record["pid"]), "is_held": _is_held(record["name"])}
-        for record in _records()
-        if _is_alive(record)
-    ]
-    return {"servers": servers, "choices": read_record(_CHOICES), "log": str(LOG)}
+    servers = [record for record in _records() if _is_alive(record)]
+    for record in servers:
+        record["sessions"], record["is_held"] = (
+            parents.count(record["pid"]),
+            _is_held(record["name"]),
+        )
+        record["has_tcp_client"] = bool(record["port"]) and record["port"] in _connected_ports()
+    return {
+        "servers": servers,
+        "choices": read_record(_CHOICES),
+        "log": str(LOG),
+        "has_unsorted_uploads": bool(unsorted_uploads()),
+    }
 
 
 def remember(choices: dict[str, Any]) -> None:
@@ -84,7 +105,11 @@ def uses_leases() -> bool:
 
 
 def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease: list[str]) -> None:
-    python, variables = record["python"], environment(*paths)
+    """A record with no port gets a socket that only this user can open."""
+    for other in list(_records()):
+        if not _is_alive(other):
+            _remove_socket(other)
+    python, variables = record["python"], environment(*paths) | {"OUTBOARD_DEPLOYED": "1"}
     # As if it were activated: Inductor looks there for its tools.
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
     options: Any = {"stdin": subprocess.DEVNULL, "env": variables, "cwd": HOME}
@@ -95,13 +120,30 @@ def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease:
     path, printed = (_FOLDER / f"{record['name']}.{kind}" for kind in ("json", "out"))
     log_flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
     with open(os.open(LOG, log_flags, 0o600), "ab") as log, printed.open("wb") as output:
-        log_start = log.seek(0, os.SEEK_END)
+        log_start, had_token = log.seek(0, os.SEEK_END), TOKEN.exists()
+        if LOG.is_file():
+            LOG.chmod(0o600)
         asked = subprocess.run(
             [python, "-P", "-c", _ASK_TOKEN], stdout=subprocess.PIPE, stderr=log, **options
         )
         if asked.returncode != 0:
             raise _death("The server could not start", log_start)
+        if not had_token and TOKEN.exists():
+            note_as_made({TOKEN})
         command = [python, "-P", "-m", "outboard", *arguments]
+        token = asked.stdout.splitlines()[-1].decode()
+        if record["port"] is None:
+            # A home folder's path may be too long for one, or its file system have none.
+            record["path"] = os.path.join(
+                tempfile.mkdtemp(prefix="outboard-", dir="/tmp"), "socket"
+            )
+            command.append(f"--socket={record['path']}")
+            # With a token of its own, its clients cannot be relayed to a port of this user's.
+            token = variables["RGPU_TOKEN"] = hmac.new(
+                token.encode(), b"socket", "sha256"
+            ).hexdigest()
+        else:
+            command.append(f"--port={record['port']}")
         if lease:
             hold(record["name"])
             users = str(_FOLDER / f"{record['name']}.users")
@@ -109,8 +151,7 @@ def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease:
         server = subprocess.Popen(
             command, stdout=output, stderr=log, start_new_session=True, **options
         )
-    # Recorded at once, with no port, so that an interrupted deployment leaves no stranger behind.
-    token = asked.stdout.splitlines()[-1].decode()
+    # Recorded at once, as not ready, so that an interrupted deployment leaves no stranger behind.
     record |= {"pid": server.pid, "birth": _birth(server.pid), "token": token, "paths": paths}
     write_record(path, record | {"port": None, "log_start": log_start})
     in_use = {
@@ -121,13 +162,14 @@ def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def await_port(name: str, seconds: float) -> None:
+def await_listening(name: str, seconds: float) -> None:
     path, deadline = _FOLDER / f"{name}.json", time.monotonic() + seconds
     record = read_record(path)
     while not select.select([sys.stdin], [], [], 0.05)[0]:
         is_alive = _is_alive(record)
-        if found := re.search(r"^LISTENING \S+:(\d+)\n", _pass_on_notes(name), re.MULTILINE):
-            write_record(path, record | {"port": int(found[1])})
+        if found := re.search(r"^LISTENING \S+:(\S+)\n", _pass_on_notes(name), re.MULTILINE):
+            place = {"socket": found[1]} if "path" in record else {"port": int(found[1])}
+            write_record(path, record | place)
             return
         if not is_alive or time.monotonic() > deadline:
             stop(name)
@@ -186,8 +228,16 @@ def stop(name: str) -> None:
                 os.kill(record["pid"], number)
         while _is_alive(record) and time.monotonic() < deadline:
             time.sleep(0.02)
+    _remove_socket(record)
     for kind in ("out", "users"):
         (_FOLDER / f"{name}.{kind}").unlink(missing_ok=True)
+
+
+def _remove_socket(record: dict[str, Any]) -> None:
+    if path := record.get("path"):
+        for delete, target in ((os.unlink, path), (os.rmdir, os.path.dirname(path))):
+            with contextlib.suppress(OSError):
+                delete(target)
 
 
 def stop_all() -> None:
@@ -210,16 +260,3 @@ def watch(name: str) -> None:
         record = read_record(_FOLDER / f"{name}.json")
         if record and not _is_alive(record):
             return
-
-
-def remove() -> None:
-    others = [path.parent.name for path in ROOT.glob("servers/*/*.json") if path.parent != _FOLDER]
-    if others:
-        raise Problem(
-            f"{others[0]} shares this home folder, and its server uses the same files.",
-            f"Run `outboard deploy --stop` for it first, or delete {ROOT} if that host is gone.",
-        )
-    for folder in (ROOT, UPLOADS):
-        shutil.rmtree(folder, ignore_errors=True)
-    for log in (LOG, Path(f"{LOG}.old")):
-        log.unlink(missing_ok=True)

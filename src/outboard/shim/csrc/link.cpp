@@ -1,7 +1,4 @@
 // The one connection, with its one ordered queue. A link that is lost stays lost.
-#include <netdb.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <poll.h>
 #include <signal.h>
 #include <sys/socket.h>
@@ -11,20 +8,15 @@
 #include <thread>
 
 #include "core.h"
+#include "dial.h"
 
 namespace outboard {
 namespace {
 
-constexpr int kSilenceMs = 10'000;  // A server that is at work sends a heartbeat each second.
 constexpr size_t kBatchBytes = 8 << 10, kMaxTextBytes = 1 << 20;
 constexpr int kHeartbeat = -1;
 
 #pragma pack(push, 1)
-struct Preamble {
-  char magic[8];
-  uint16_t version;
-  uint32_t size;
-};
 struct Reply {
   int32_t status;
   uint32_t is_poison, data_bytes, output_bytes, error_bytes;
@@ -106,52 +98,6 @@ int receive_text(std::string& text, size_t size, size_t limit) {
   return receive(text.data(), size);
 }
 
-int connect_to(const std::string& host, const std::string& port) {
-  addrinfo hints{}, *found = nullptr;
-  hints.ai_socktype = SOCK_STREAM;
-  if (const int error = getaddrinfo(host.c_str(), port.c_str(), &hints, &found))
-    return lose(std::string(gai_strerror(error)) + ". Check RGPU_SERVER.");
-  int error = 0;
-  for (const addrinfo* each = found; each && line.socket < 0; each = each->ai_next) {
-    pollfd watched{socket(each->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0), POLLOUT,
-                   0};
-    socklen_t size = sizeof error;
-    error = connect(watched.fd, each->ai_addr, each->ai_addrlen) ? errno : 0;
-    if (error == EINPROGRESS) {
-      error = ETIMEDOUT;
-      if (poll(&watched, 1, kSilenceMs) > 0)
-        getsockopt(watched.fd, SOL_SOCKET, SO_ERROR, &error, &size);
-    }
-    if (error)
-      close(watched.fd);
-    else
-      line.socket = watched.fd;
-  }
-  freeaddrinfo(found);
-  if (error)
-    return lose(std::string(strerror(error)) +
-                ". Start `outboard shim serve` there, or correct RGPU_SERVER.");
-  const int on = 1;
-  setsockopt(line.socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
-  return 0;
-}
-
-int greet() {
-  const char* token = getenv("RGPU_TOKEN");
-  const std::string hello = std::string(kTableHash) + (token ? token : "");
-  Preamble preamble{{}, kProtocolVersion, static_cast<uint32_t>(hello.size())};
-  std::memcpy(preamble.magic, kMagic, sizeof preamble.magic);
-  append(line.queue, preamble);
-  line.queue += hello;
-  TRY(flush());
-  TRY(receive(&preamble, sizeof preamble));
-  if (std::memcmp(preamble.magic, kMagic, sizeof preamble.magic))
-    return lose("it is not a shim server. Check RGPU_SERVER.");
-  std::string refusal;
-  TRY(receive_text(refusal, preamble.size, 4096));
-  return refusal.empty() ? 0 : lose(refusal);
-}
-
 // Work that nobody waits for still runs.
 void flush_when_quiet() {
   std::unique_lock lock(state.mutex);
@@ -186,15 +132,10 @@ int link_status() { return line.status; }
 
 int open_link() {
   const char* given = getenv("RGPU_SERVER");
-  std::string host = given && *given ? given : "127.0.0.1", port = std::to_string(kDefaultPort);
-  if (const size_t colon = host.rfind(':'); colon != host.npos && host.back() != ']') {
-    port = host.substr(colon + 1);
-    host.erase(colon);
-  }
-  line.address = host + ":" + port;
-  if (host.size() > 2 && host[0] == '[') host = host.substr(1, host.size() - 2);
-  TRY(connect_to(host, port));
-  TRY(greet());
+  const Dialed dialed = dial(given && *given ? given : "127.0.0.1");
+  line.address = dialed.address;
+  if (dialed.socket < 0) return lose(dialed.problem);
+  line.socket = dialed.socket;
   line.status = 0;
   pthread_atfork(nullptr, nullptr, leave_to_parent);
   sigset_t all, before;

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import hmac
 import os
 import select
 import signal
@@ -10,20 +9,16 @@ import socket
 import time
 from collections.abc import Callable
 
-from outboard import settings
 from outboard.errors import CannotServe, ProtocolError
+from outboard.remote.sockets import tune
 from outboard.shim.calls import TABLE_HASH
 from outboard.shim.server import libraries
 from outboard.shim.server.session import Conversation
-from outboard.wire import handshake, shim
+from outboard.wire import proof
 
 MAX_SESSIONS = 64
 HANDSHAKE_SECONDS = 10
 _DIE_WITH_PARENT = 1  # prctl's PR_SET_PDEATHSIG.
-_NOT_THE_DEVICE = handshake.Refusal(
-    "This is the CUDA shim's port.",
-    f"PyTorch's device uses RGPU_OPSERVER, port {settings.DEFAULT_PORT}, and `outboard serve`.",
-)
 
 
 def check_driver() -> None:
@@ -46,23 +41,24 @@ def serve(
                     log(f"session {pid} ended, with {os.waitstatus_to_exitcode(ended[1])}")
             if ready:
                 with contextlib.suppress(OSError), server.accept()[0] as connection:
-                    if len(children) >= MAX_SESSIONS:
-                        connection.send(
-                            shim.answer(f"It has its limit of {MAX_SESSIONS} sessions.")
-                        )
-                    elif pid := os.fork():
+                    if len(children) >= 2 * MAX_SESSIONS:  # The second half only refuse.
+                        continue
+                    if pid := os.fork():
                         children.add(pid)
                     else:
                         server.close()
-                        os._exit(_be_a_session(connection, token, log))
+                        has_room = len(children) < MAX_SESSIONS
+                        os._exit(_be_a_session(connection, token, has_room, log))
 
 
-def _be_a_session(connection: socket.socket, token: str, log: Callable[[str], None]) -> int:
+def _be_a_session(
+    connection: socket.socket, token: str, has_room: bool, log: Callable[[str], None]
+) -> int:
     try:
         ctypes.CDLL(None).prctl(_DIE_WITH_PARENT, signal.SIGKILL)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        tune(connection)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        if refusal := _greet(connection, token):
+        if refusal := _greet(connection, token, has_room):
             log(f"refused a client: {refusal}")
             return 0
         log(f"session {os.getpid()} opened")
@@ -75,28 +71,24 @@ def _be_a_session(connection: socket.socket, token: str, log: Callable[[str], No
         return 2
 
 
-def _greet(connection: socket.socket, token: str) -> str:
-    deadline = time.monotonic() + HANDSHAKE_SECONDS
-
-    def read(size: int) -> bytes:
-        data = b""
-        while len(data) < size:
+def _greet(connection: socket.socket, token: str, has_room: bool) -> str:
+    """Return why the client is turned away, if it is. An answer with no text is a welcome."""
+    challenge, deadline = proof.Challenge(proof.SHIM, token), time.monotonic() + HANDSHAKE_SECONDS
+    connection.sendall(challenge.opening)
+    try:
+        while missing := challenge.missing_bytes:
             connection.settimeout(max(deadline - time.monotonic(), 0.001))
-            if not (piece := connection.recv(size - len(data))):
+            if not (data := connection.recv(missing)):
                 raise ConnectionResetError
-            data += piece
-        return data
-
-    magic, version, size = handshake.PREAMBLE.unpack(read(handshake.PREAMBLE.size))
-    if magic not in (shim.MAGIC, handshake.MAGIC) or size > handshake.MAX_HELLO_BYTES:
-        return "It speaks another protocol."
-    hello, refusal = read(size), ""
-    if magic == handshake.MAGIC:
-        connection.sendall(handshake.encode(_NOT_THE_DEVICE))
-        return "It wants the PyTorch device."
-    if not hmac.compare_digest(hello[len(TABLE_HASH) :], token.encode()):
-        refusal = "The token is wrong. Set RGPU_TOKEN to the server's."
-    elif version != shim.PROTOCOL_VERSION or not hello.startswith(TABLE_HASH.encode()):
+            challenge.feed(data)
+    except ProtocolError as error:
+        return str(error)
+    verdict, hello = challenge.verdict()
+    if hello is None:
+        connection.sendall(verdict)
+        return "The token is wrong."
+    refusal = "" if has_room else f"It has its limit of {MAX_SESSIONS} sessions."
+    if hello != TABLE_HASH.encode():
         refusal = "It is another release of outboard. Install the same on both sides."
-    connection.sendall(shim.answer(refusal))
+    connection.sendall(verdict + proof.with_length(refusal.encode()))
     return refusal

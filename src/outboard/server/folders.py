@@ -1,0 +1,47 @@
+"""Where a server's files go. `outboard deploy --remove` deletes those of deployed servers."""
+
+import contextlib
+import hashlib
+import os
+import re
+import tempfile
+from pathlib import Path
+
+from outboard import private, settings
+
+# Left alone, these are in the temporary folder, or mixed with those of the user's own programs.
+_COMPILERS_FOLDERS = {
+    "TORCHINDUCTOR_CACHE_DIR": "inductor",
+    "TRITON_CACHE_DIR": "triton",
+    "PYTORCH_KERNEL_CACHE_PATH": "kernels",
+    "CUDA_CACHE_PATH": "driver",
+}
+
+
+def _kind() -> str:
+    return "deployed" if settings.DEPLOYED.read() else "served"
+
+
+def uploads_for(token: str) -> Path:
+    """Whoever lacks the token cannot even learn what was sent with it."""
+    digest = hashlib.sha256(token.encode()).hexdigest()
+    return settings.cache_folder() / "uploads" / f"{_kind()}-{digest[:16]}"
+
+
+def every_upload_cache() -> list[Path]:
+    """Those of other tokens too, which no server may be left to look after."""
+    folders = settings.cache_folder().glob("uploads/*/")
+    return [
+        each for each in folders if re.fullmatch("((deployed|served)-)?[0-9a-f]{16}", each.name)
+    ]
+
+
+def keep_files_private() -> None:
+    """Call this before torch is imported. Compiled code tells what a model is."""
+    os.umask(0o077)
+    folder = settings.cache_folder() / "compiled" / _kind()
+    with contextlib.suppress(OSError):  # The mask still holds wherever they go.
+        # Inductor keeps its precompiled headers there, whatever it is told.
+        os.environ["TMPDIR"] = tempfile.tempdir = str(private.make_folder(folder / "temporary"))
+        for variable, name in _COMPILERS_FOLDERS.items():
+            os.environ.setdefault(variable, str(private.make_folder(folder / name)))

@@ -1,6 +1,7 @@
 import contextlib
 import json
 import os
+import shutil
 import subprocess
 import sys
 
@@ -241,7 +242,7 @@ def test_a_written_script_runs_under_slurm_and_a_waiting_job_is_explained(slurm,
     def job(*arguments):
         return slurm("env", "-C", tmp_path, *rig.OUTBOARD, "job", *arguments)
 
-    odd = ["it's $(touch x)", "a\nb"]
+    odd = ["it's $(touch x)", "a\nb", ":", "", "{{id}}"]
     rig.output_of(job("new", "--nodes", 2, "-o", "job.sh", "--", script, *odd))
     first = rig.output_of(job("submit", "job.sh"))
     held = rig.output_of(slurm("sbatch", "--parsable", "--hold", "--wrap", "true"))
@@ -264,6 +265,25 @@ def test_doctor_starts_itself_on_the_nodes_of_a_job(slurm):
     assert done.stdout, done.stderr
     checks = {check["name"]: check["status"] for check in json.loads(done.stdout)["checks"]}
     assert checks["gloo all-reduce"] == "passed", done.stdout
+
+
+@pytest.mark.parametrize("mpiexec", ["mpiexec.openmpi", "mpiexec.mpich"])
+def test_mpi_takes_none_of_a_programs_words_for_its_own(node, mpiexec, tmp_path):
+    network.needs(mpiexec)
+    (tmp_path / "mpiexec").symlink_to(shutil.which(mpiexec))
+    (tmp_path / "nodes").write_text("localhost\n127.0.0.1\n")
+    odd = [":", "--mca", "a", "b", "", "-n", "2", "{{id}} '", "--"]
+    done = node.run(
+        *(*rig.OUTBOARD, "launch", "printf", "%s|", *odd),
+        PATH=f"{tmp_path}:{os.environ['PATH']}",
+        PBS_JOBID="1.pbs",
+        PBS_NODEFILE=tmp_path / "nodes",
+        HYDRA_LAUNCHER="fork",
+        OMPI_ALLOW_RUN_AS_ROOT=1,
+        OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1,
+        **ON_CPU,
+    )
+    assert rig.output_of(done).split("|")[:-1] == 2 * odd
 
 
 def test_a_failed_launch_ends_with_the_verdict(node, tmp_path):

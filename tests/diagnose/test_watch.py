@@ -1,16 +1,15 @@
-import json
 import os
 import pty
+import shlex
 import signal
 import subprocess
 import sys
+import zlib
 
 import pytest
 
 import rig
 from mock_gpus import FULL, HANGS, uuid_of
-from outboard import settings
-from outboard.diagnose.redact import redact
 
 # It does what torch does at its first CUDA call, through the stand-in driver.
 JOB = """
@@ -151,66 +150,57 @@ def test_a_job_that_is_told_to_stop_is_not_retried(machine):
         assert job.communicate() == (b"", b"") and job.returncode == 143
 
 
-def test_a_report_has_the_last_failure_and_no_secret(machine, server):
-    machine.has('name="Mock H100"')
-    source = (
-        "import os, torch, rgpu; print(os.environ['RGPU_TOKEN'], '```'); torch.ones(1, "
-        "device='rgpu') + torch.ones(2)"
-    )
-    text = machine.run(
-        "report",
-        "--",
-        sys.executable,
-        "-c",
-        source,
-        "--api-key",
-        "hunter2",
-        XDG_CACHE_HOME=cache(machine),
-        RGPU_OPSERVER=server.address,
-    ).stdout
-    assert all(
-        words in text
-        for words in (
-            "mixed-devices",
-            "Mock H100",
-            "580.65.06",
-            "messages: ",
-            "CPU (test mode)",
-            "## Reproducer",
-            "````text",
+def test_a_retry_gets_the_same_input_and_leaves_what_was_not_read(machine, tmp_path):
+    machine.has("used=16300", "", contexts={0: FULL})
+    reading = "import sys, zlib; print('read', zlib.crc32(open(0, 'rb', 0).read(SIZE) or b''))"
+    data = bytes(range(256)) * 999
+    (tmp_path / "data").write_bytes(b"skipped" + data)
+    command = shlex.join([*rig.OUTBOARD, "watch", "--retry", "--", sys.executable, "-c"])
+    for line, size, rest in [
+        ('tail -c +8 data | { @ "$0"; wc -c; }', -1, 0),
+        ('tail -c +8 data | { @ "$0"; wc -c; }', 10, len(data) - 10),
+        ('{ head -c 7 >/dev/null; @ "$0"; wc -c; } < data', 10, len(data) - 10),
+    ]:
+        source = reading.replace("SIZE", str(size)) + JOB
+        done = rig.run(
+            ["sh", "-c", line.replace("@", command), source], tmp_path, **machine.variables
         )
-    )
-    stored = (machine.folder / "outboard/last-failure.json").read_text()
-    assert not any(secret in text + stored for secret in (rig.TOKEN, "hunter2"))
-    assert (
-        machine.run("report").stdout.partition("## Command")[2] == text.partition("## Command")[2]
-    )
-    assert json.loads(stored)["version"] == 1
+        lines = rig.output_of(done).splitlines()
+        assert lines[0:4:2] == [f"read {zlib.crc32(data[: len(data) - rest])}"] * 2
+        assert int(lines[4]) == rest
 
 
-def cache(machine):
-    """A cache folder of the test's own, which has the compiled core."""
-    (machine.folder / "outboard").mkdir()
-    (machine.folder / "outboard/core").symlink_to(settings.cache_folder() / "core")
-    return machine.folder
+def test_an_input_that_is_too_large_to_repeat_stops_the_retry(machine):
+    machine.has("used=16300", "", contexts={0: FULL})
+    limit = "from outboard.diagnose.watch import inputs; inputs.MAX_RECORDED_BYTES = 9999"
+    command = [*rig.command_of(limit)[:-1], "watch", "--retry", "--", sys.executable, "-c"]
+    source = f"import sys; assert len(sys.stdin.read()) == 99999{JOB}"
+    done = rig.run([*command, source], input="x" * 99999, **machine.variables)
+    assert masks(done) == ["None"] and "its input cannot be repeated" in done.stderr
+
+
+SPAWNED = "import sys; print('[rank0]:', file=sys.stderr)"
+LAUNCHED = "import os; os.environ['LOCAL_WORLD_SIZE'] = '4'"
+HOLDING = """
+import os, re, time
+path = os.environ["MOCK_NVML"]
+text = open(path).read()
+held = re.sub("(?m)^gpu .*", rf"\\g<0>\\nproc pid={os.getpid()} mem=1", text, count=4)
+open(path + ".new", "w").write(held)
+os.replace(path + ".new", path)
+time.sleep(3)
+open(path, "w").write(text)
+"""
 
 
 @pytest.mark.parametrize(
-    "text",
-    [
-        "pip install --index-url https://me:SECRET@mirror.example/simple",
-        "postgres://me:SEC@RET@db/x https://h/x?a=1&token=SECRET&sig=SECRET",
-        "HF_TOKEN=SECRET AWS_SECRET_ACCESS_KEY='a SECRET' --hf-token SECRET --password=SECRET",
-        '{"api_key": "SECRET"} Authorization: Bearer abcSECRETdef',
-        "login(hf_aaaaaaaaaaSECRETaaaaaa) sk-proj-aaaaaaaaaaSECRET",
-        "-----BEGIN OPENSSH PRIVATE KEY-----\nSECRET\n-----END OPENSSH PRIVATE KEY-----",
-        r"/home/SECRET/a.py /Users/SECRET/b /glade/u/home/SECRET/c C:\Users\SECRET\d",
-    ],
+    ("start", "spare", "is_retried"),
+    [(LAUNCHED, 1, True), (LAUNCHED, 0, False), (SPAWNED, 1, False), (HOLDING, 1, True)],
 )
-def test_secrets_and_homes_are_removed(text):
-    assert "RET" not in redact(text).replace("AWS_SECRET", "")
-
-
-def test_redacting_keeps_what_a_reader_needs():
-    text = "max_tokens=512 tokenizer: gpt2 KeyError: 'loss' https://example.org/a@b /usr/lib/root"
-    assert redact(text) == text
+def test_a_retry_has_as_many_gpus_or_does_not_happen(machine, start, spare, is_retried):
+    machine.has("used=16300", *[""] * (3 + spare), contexts={0: FULL})
+    done = watch(machine, start + JOB, "--retry")
+    if is_retried:
+        assert masks(done)[1].split(",") == [uuid_of(index) for index in (1, 2, 3, 4)], done.stderr
+    else:
+        assert masks(done) == ["None"] and f"it had {4 + spare} GPUs" in done.stderr

@@ -107,6 +107,24 @@ def test_free_mine_asks_and_ends_only_the_users_own_jobs(machine, sleeper):
     assert done.returncode == 1 and theirs.username() in done.stdout and not rig.is_gone(theirs)
 
 
+@pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="holders must then have a GPU open")
+@pytest.mark.parametrize(
+    "job",
+    [{"SLURM_JOB_ID": "7", "SLURM_JOB_GPUS": "0"}, {"PBS_JOBID": "7"}, {"OUTBOARD_LEASE": "7"}, {}],
+)
+def test_free_mine_leaves_other_gpus_and_other_jobs_alone(machine, sleeper, job):
+    left_over, elsewhere, on_both = sleeper(env=os.environ | job), sleeper(), sleeper()
+    neighbour = sleeper(env=os.environ | dict.fromkeys(job, "8"))
+    here, there = (left_over, on_both, neighbour), (elsewhere, on_both)
+    machine.has(*("".join(f"\nproc pid={each.pid}" for each in some) for some in (here, there)))
+    machine.variables["MOCK_CUDA"] = "1=0"
+    done = machine.run(
+        "gpus", "--free-mine", "--no-probe", input="y\n", CUDA_VISIBLE_DEVICES=0, **job
+    )
+    assert rig.is_gone(left_over) and rig.is_gone(neighbour) == (not job), done.stderr
+    assert not any(map(rig.is_gone, there)) and "Left alone" in done.stderr
+
+
 def test_a_process_with_a_holders_number_but_another_start_is_spared(sleeper):
     other = sleeper()
     stale = holders.Holder(other.pid, 0, "compute", started=other.create_time() - 60, is_mine=True)

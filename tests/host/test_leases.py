@@ -149,6 +149,20 @@ def test_a_mistake_in_the_policy_is_named(host, line, words):
     assert words in host.run("host", "serve", "--config", host.folder / "bad.toml").stderr
 
 
+@pytest.mark.parametrize(
+    ("program", "label"),
+    [(["sh", "-c", "KEY=sesame true train.py"], "sh"), (["KEY=sesame python train.py"], "")],
+)
+def test_a_label_is_a_programs_name_in_a_private_file(host, program, label):
+    host.machine.has("")
+    (host.machine.folder / "outboard").mkdir(mode=0o755)
+    host.run("lease", "--", *program)
+    (database,) = host.machine.folder.glob("outboard/*.db")
+    stored = database.read_bytes()
+    assert b"sesame" not in stored and b'"label":"%b"' % label.encode() in stored
+    assert (database.stat().st_mode | database.parent.stat().st_mode) & 0o077 == 0
+
+
 def test_a_laptops_job_queues_with_local_ones(host, tmp_path_factory):
     host.machine.has("")
     host.serve("")
@@ -168,6 +182,8 @@ def test_a_laptops_job_queues_with_local_ones(host, tmp_path_factory):
             assert [lease["kind"] for lease in host.machine.json("dashboard")[1]["leases"]] == [
                 "remote"
             ]
+            rig.output_of(far.deploy("--force", "--cache-gb", 1))
+            assert len(host.status()["leases"]) == 1
             laptop.communicate("\n")
         assert laptop.returncode == 0 and host.status()["leases"] == []
 

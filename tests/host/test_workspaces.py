@@ -83,6 +83,9 @@ def test_a_workspaces_whole_life(host, engine, tmp_path):
         and " 16384 " in seen
         and leased() == [1]
     )
+    odd = ["--wait", "--num-gpus", "3", "--", "--help", "$x"]
+    shown = host.run("workspace", "run", "lab", "--num-gpus", 1, "printf", "%s|", *odd)
+    assert rig.output_of(shown).split("|")[:-1] == odd
     refused = host.run("workspace", "start", "lab", "--num-gpus", 4)
     assert "left running" in refused.stderr and leased() == [1]
     assert inside("ls /dev/nvidia*; cat /bin/tool notes", "--num-gpus", 2).split() == [

@@ -1,5 +1,6 @@
 """`outboard gpus`: which GPUs work, and who holds them."""
 
+import os
 import re
 from typing import Annotated
 
@@ -8,8 +9,8 @@ import typer
 
 from outboard.cli.output import AsJson, numbered, say, show, show_json
 from outboard.diagnose.causes import CAUSES
-from outboard.gpus import holders, survey
-from outboard.gpus.records import Gpu, Machine, size_text
+from outboard.gpus import allocation, holders, survey
+from outboard.gpus.records import Gpu, Holder, Machine, size_text
 
 _MAX_BARE_GIB = 255  # A larger number was meant in some other unit.
 
@@ -78,8 +79,12 @@ def _render(machine: Machine) -> list[str]:
 def _free_mine(machine: Machine) -> None:
     held = [(gpu, holder) for gpu in machine.gpus for holder in gpu.holders]
     mine = [(gpu, holder) for gpu, holder in held if holder.is_mine and holder.kind == "compute"]
+    elsewhere = _of_other_jobs(machine, mine)
+    mine = [(gpu, holder) for gpu, holder in mine if holder.pid not in elsewhere]
+    if elsewhere:
+        say(f"Left alone, as on other GPUs or in other jobs: {', '.join(map(str, elsewhere))}.")
     if not mine:
-        say("No job of yours holds GPU memory, so nothing is ended.")
+        say("No job of yours holds memory on these GPUs, so nothing is ended.")
         return
     say("\n".join(["These are yours:", *(f"  GPU {gpu.index}: {holder}" for gpu, holder in mine)]))
     if not typer.confirm("End them? Their unsaved work is lost", err=True):
@@ -87,3 +92,10 @@ def _free_mine(machine: Machine) -> None:
     still = {holder.pid for gpu in survey.read().gpus for holder in gpu.holders}
     ended = holders.end(list({h.pid: h for _, h in mine if h.pid in still}.values()))
     say(f"Ended: {', '.join(map(str, ended)) or 'none, as they had gone'}.")
+
+
+def _of_other_jobs(machine: Machine, mine: list[tuple[Gpu, Holder]]) -> list[int]:
+    ours = allocation.allocated(machine.gpus, os.environ)
+    if allocation.MASK in os.environ and not allocation.job_of(os.environ):
+        ours = survey.visible(machine.gpus)
+    return sorted({h.pid for gpu, h in mine if gpu not in ours or not holders.is_of_this_job(h)})

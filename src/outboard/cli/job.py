@@ -39,8 +39,9 @@ def _site(name: str | None) -> sites.Site | None:
     return sites.load(name) if name else sites.find_site(os.environ)
 
 
-@job.command()
+@job.command(context_settings={"allow_interspersed_args": False})
 def new(
+    context: typer.Context,
     program: Program,
     site_name: SiteName = None,
     nodes: Nodes = None,
@@ -64,7 +65,12 @@ def new(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write to this new file.")
     ] = None,
 ) -> None:
-    """Write a job script. Put -- before the arguments that are your program's."""
+    """Write a job script. Its options come first: what follows the program is the program's."""
+    own = {"--", *(flag for each in context.command.params for flag in each.opts)} - {"program"}
+    if alike := [word for word in program[1:] if word.partition("=")[0] in own]:
+        say(
+            f"{alike[0]} follows {program[0]}, and so goes to it. The job's own options come first."
+        )
     if conda and venv:
         raise typer.BadParameter("give --conda or --venv, not both.")
     if program[0].endswith(".py") and not Path(program[0]).is_file():

@@ -38,4 +38,4 @@ def launch(
     say(line)
     ended = run_watched(planned.command, planned.variables, _QUIET_SECONDS)
     tell(ended, ["outboard", "launch", *program])
-    raise typer.Exit(ended.exit_code)
+    raise typer.Exit(launching.exit_code_of(planned, ended.exit_code, ended.run.tail))

@@ -1,6 +1,7 @@
 """`outboard lease`: run a command on GPUs of its own, and look after leases."""
 
 import os
+import shutil
 import signal
 import sys
 import threading
@@ -44,14 +45,14 @@ def lease(
 
     Also: `outboard lease list`, `outboard lease release ID` and `outboard lease renew ID`.
     """
-    label = os.path.basename(
-        next((word for word in program[:3] if word.endswith(".py")), program[0])
-    )
-    raise typer.Exit(
-        run_leased(
-            command_for(program), gpus, say, label=label, wait=wait, seconds=seconds_of(length)
-        )
-    )
+    how = {"label": _name_of(program), "wait": wait, "seconds": seconds_of(length)}
+    raise typer.Exit(run_leased(command_for(program), gpus, say, **how))
+
+
+def _name_of(program: list[str]) -> str:
+    """Only a file's name will do. Any other word may be a line of shell, or a secret."""
+    scripts = (word for word in program[:3] if word.endswith(".py") and os.path.isfile(word))
+    return os.path.basename(next(scripts, None) or shutil.which(program[0]) or "")
 
 
 def run_leased(command: list[str], gpus: int, tell: Callable[[str], None], **how: Any) -> int:

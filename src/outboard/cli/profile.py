@@ -38,15 +38,17 @@ def profile(
         "end: Ctrl-C after them is fine."
     )
     # Beside the trace, where other nodes can most likely write too.
-    with tempfile.TemporaryDirectory(prefix=".outboard-", dir=trace.parent) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix=".outboard-", dir=trace.parent, ignore_cleanup_errors=True
+    ) as folder:
         variables = {settings.PROFILE.name: f"{steps} {folder}", **settings.startup_path()}
         code = run_program(
             command, variables, (2 if as_json else None, None), lambda _: sampler.start()
         )
         try:
             found = collect(Path(folder), trace, sampler.finish())
-        except BadSetting as error:
-            say(str(error))
+        except (BadSetting, OSError) as error:
+            say(str(error) if isinstance(error, BadSetting) else f"Cannot write {trace}: {error}.")
             raise typer.Exit(code or 1) from None
     show_json(found) if as_json else show(_render(found))
     raise typer.Exit(code)

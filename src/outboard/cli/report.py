@@ -10,7 +10,7 @@ from outboard.cli.explain import read_logs
 from outboard.cli.output import AsJson, say, show, show_json
 from outboard.cli.watch import run_watched
 from outboard.cli.wrap import command_for
-from outboard.diagnose.report import Run, last_failure, write_report
+from outboard.diagnose.report.writing import Run, last_failure, write_report
 from outboard.errors import BadSetting
 
 
@@ -52,7 +52,7 @@ def report(
         show_json({"markdown": text})
     elif not output:
         show(text.rstrip())
-    say("Read it before you share it: only known forms of secrets are removed.")
+    say("Read it before you share it: an error's own words can tell of your work.")
 
 
 def _is_a_log(path: Path) -> bool:

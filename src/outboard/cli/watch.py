@@ -15,11 +15,13 @@ import typer
 from outboard.cli import explain, gpus
 from outboard.cli.output import say
 from outboard.cli.wrap import Program, command_for, run_program
-from outboard.diagnose import report
 from outboard.diagnose.explain import Explanation, conclude, explain_text, of_cause
+from outboard.diagnose.report import writing as report
 from outboard.diagnose.watch import retry, stacks
+from outboard.diagnose.watch.inputs import Input
 from outboard.diagnose.watch.stalls import StallWatch
 from outboard.diagnose.watch.tap import TAIL_BYTES, Tap
+from outboard.diagnose.watch.width import Width
 from outboard.gpus import allocation
 
 QUIET_SECONDS = 30.0
@@ -31,7 +33,7 @@ class Watched:
     run: report.Run
     exit_code: int
     told: Explanation | None  # None if it succeeded, or was told to stop.
-    ranks: int
+    gpus: int | None  # How many it is made for, if that is known.
 
 
 def watch(
@@ -46,21 +48,23 @@ def watch(
     """Run a command with its output untouched, and explain a failure or a stall."""
     command, failed = command_for(program), set[int]()
     variables: dict[str, str] = {}
+    repeated = Input() if may_retry else None
     for attempt in range(retry.MAX_RETRIES + 1):
-        ended = run_watched(command, variables, quiet_seconds, may_retry)
+        ended = run_watched(command, variables, quiet_seconds, repeated)
         tell(ended, program)
-        if not (may_retry and ended.told) or attempt == retry.MAX_RETRIES:
+        if not (repeated and ended.told) or attempt == retry.MAX_RETRIES:
             break
-        move = retry.choose(ended.told, variables, ended.ranks, failed)
+        move = retry.choose(ended.told, variables, ended.gpus, failed)
         if move is None:
             say("Not running it again: another GPU would not help.")
             break
         if not move.gpus:
-            say(
-                "\n".join(
-                    ["Not running it again: no other GPU works.", *map(gpus.describe, move.unfit)]
-                )
-            )
+            why = f"it had {move.count} GPUs, and only {len(move.spare)} would work"
+            why = why if move.count > 1 else "no other GPU works"
+            say("\n".join([f"Not running it again: {why}.", *map(gpus.describe, move.unfit)]))
+            break
+        if repeated.problem:
+            say(f"Not running it again: its input cannot be repeated, as {repeated.problem}.")
             break
         variables = allocation.variables_for(move.gpus)
         chosen, spare = (
@@ -78,25 +82,41 @@ def run_watched(
     command: list[str],
     variables: dict[str, str],
     quiet_seconds: float = QUIET_SECONDS,
-    ends_hung_job: bool = False,
+    repeated: Input | None = None,
     outputs: tuple[int, int] = (1, 2),
 ) -> Watched:
+    """With an input that can be `repeated`, this is one of several tries."""
     tap, signals, remote = Tap(outputs), set[int](), {}
-    with tempfile.TemporaryDirectory(prefix="outboard-", ignore_cleanup_errors=True) as name:
-        stalls = StallWatch(tap, Path(name), variables, quiet_seconds, ends_hung_job, say)
+    with (
+        tempfile.TemporaryDirectory(prefix="outboard-", ignore_cleanup_errors=True) as name,
+        repeated.given() if repeated else contextlib.nullcontext((None, None)) as (stdin, feed),
+    ):
+        stalls = StallWatch(tap, Path(name), variables, quiet_seconds, bool(repeated), say)
+        width = Width(Path(name))
 
         def start(pid: int) -> None:
             tap.start()
             stalls.start(pid)
+            if feed:
+                feed()
+                width.start(pid)
 
         every = variables | stacks.variables_for(Path(name))
-        code = run_program(command, every, (tap.stdout, tap.stderr), start, signals.add)
+        code = run_program(
+            command, every, (tap.stdout, tap.stderr), start, signals.add, stdin=stdin
+        )
         stalls.finish()
         tap.finish()
+        count = width.finish(tap.tail)
         with contextlib.suppress(OSError, ValueError):
             remote = json.loads(Path(name, "remote.json").read_text())
-    told, ranks = None, tap.findings.ranks
-    if code != 0 and not signals & _STOPS:
+    told, ranks = None, count and max(count, tap.findings.ranks)
+    if isinstance(tap.write_error, BrokenPipeError):  # Its reader has left, as `head` does.
+        code = code or 128 + signal.SIGPIPE
+    elif tap.write_error:
+        say(f"The command's output was lost: {tap.write_error.strerror}. Check where it goes.")
+        code = code or 1
+    elif code != 0 and not signals & _STOPS:
         told = retry.with_this_machine(conclude(tap.findings), variables, ranks)
         if stalls.hung_on:
             told = of_cause("gpu-unresponsive", f"The job hung on GPU {stalls.hung_on.index}.")

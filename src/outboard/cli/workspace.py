@@ -3,9 +3,10 @@
 import contextlib
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from outboard.cli.lease import For, Wait, seconds_of
 from outboard.cli.output import AsJson, say, show, show_json
@@ -83,7 +84,24 @@ def start(name: Name, num_gpus: NumGpus = None, wait: Wait = False, length: For 
         _announce(name, space.start(num_gpus, wait, seconds_of(length)))
 
 
-@workspace.command()
+class _TakesACommand(TyperCommand):
+    """Options may follow the name. From the command's first word on, all is the command's."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with_values = {
+            flag for each in self.params if not getattr(each, "is_flag", True) for flag in each.opts
+        }
+        own = args[: args.index("--")] if "--" in args else args
+        plain = [
+            at
+            for at, word in enumerate(own)
+            if not word.startswith("-") and (at == 0 or own[at - 1] not in with_values)
+        ]
+        marked = [*args[: plain[1]], "--", *args[plain[1] :]] if len(plain) > 1 else args
+        return super().parse_args(ctx, marked)
+
+
+@workspace.command(cls=_TakesACommand)
 def run(
     name: Name,
     command: Annotated[list[str] | None, typer.Argument(metavar="[-- COMMAND]")] = None,

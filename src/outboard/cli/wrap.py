@@ -46,6 +46,7 @@ def run_program(
     on_start: Callable[[int], None] = lambda pid: None,
     on_signal: Callable[[int], None] = lambda number: None,
     before_exec: Callable[[], object] = lambda: None,
+    stdin: int | None = None,
 ) -> int:
     """Return the exit code as a shell gives it. Each signal reaches the program once.
 
@@ -72,6 +73,7 @@ def run_program(
         child = subprocess.Popen(
             command,
             env={**os.environ, "PATH": path, **variables},
+            stdin=stdin,
             stdout=outputs[0],
             stderr=outputs[1],
             close_fds=False,

@@ -3,6 +3,7 @@
 import os
 import re
 import secrets
+import shlex
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,8 @@ _VERSION_SECONDS = 10
 _FORWARDED = re.compile(
     r"(NCCL|GLOO|FI|TORCH|PYTORCH|HF|OUTBOARD|OMP)_|(PATH|LD_LIBRARY_PATH|PYTHONPATH|MASTER_PORT)$"
 )
+# A colon starts another program. Open MPI takes its settings anywhere, and Flux fills in `{{id}}`.
+_OF_LAUNCHERS = re.compile(r"\A(:|--|--?[a-z]*mca|--?(am|tune|app)|)\Z|{{")
 
 
 @dataclass(frozen=True)
@@ -59,11 +62,11 @@ def plan(
             "--standalone",
             f"--nproc-per-node={per_node}",
         ]
-        return Launch(
-            [*torchrun, *([] if program[0].endswith(".py") else ["--no-python"]), *program],
-            {},
-            notes,
-        )
+        is_script = program[0].endswith(".py")
+        # torchrun reads its own options anywhere before `--`, and fills in each `$`.
+        filled = [word.replace("$", "$$") for word in program]
+        words = ["--", *filled] if is_script else ["--no-python", "--", program[0], *filled[1:]]
+        return Launch([*torchrun, *words], {}, notes)
     exported = {settings.RUN_ID.name: secrets.token_hex(8), "WORLD_SIZE": str(nodes * per_node)}
     if job.hosts:
         exported["MASTER_ADDR"] = variables.get("MASTER_ADDR") or meeting.first_host(
@@ -80,7 +83,14 @@ def plan(
         cores = str(max((site.cores_per_node or 0) // per_node, 1))
         start += [flag.replace("{cores}", cores) for flag in site.launcher_flags]
     python = [sys.executable] if program[0].endswith(".py") else []
-    return Launch([*start, *python, *program], exported, notes)
+    return Launch([*start, *_shielded([*python, *program])], exported, notes)
+
+
+def _shielded(command: list[str]) -> list[str]:
+    """Hide from a launcher the words that it would take for its own, by making them all one."""
+    if not any(map(_OF_LAUNCHERS.search, command)):
+        return command
+    return ["/bin/sh", "-c", "exec " + shlex.join(command).replace("{", "{''")]
 
 
 def _count_gpus(variables: Mapping[str, str], is_away: bool) -> int:
@@ -146,3 +156,11 @@ def _mpiexec(
     ):
         return [*start, "--ppn", str(per_node)]  # It takes the job's nodes in order.
     return [*start, "-ppn", str(per_node), "-hosts", listed]
+
+
+def exit_code_of(launch: Launch, code: int, last_output: str) -> int:
+    """torchrun exits with 1 whatever its rank did, and only prints the rank's own code."""
+    found = re.findall(r"Root Cause [\s\S]*?exitcode *: (-?[0-9]{1,3}) ", last_output)
+    if code != 1 or not found or "torch.distributed.run" not in launch.command[:3]:
+        return code
+    return int(found[-1]) if int(found[-1]) > 0 else 128 - int(found[-1])

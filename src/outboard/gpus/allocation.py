@@ -43,6 +43,11 @@ def named_by(mask: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
     return named
 
 
+def job_of(variables: Mapping[str, str]) -> dict[str, str]:
+    """Return what tells a job or a lease from others. Outside one, that is nothing."""
+    return {name: variables[name] for name in (LEASE, *_JOB_VARIABLES) if name in variables}
+
+
 def allocated(gpus: Sequence[Gpu], variables: Mapping[str, str]) -> list[Gpu]:
     """Outside a job that is all of them, whatever mask the user has set."""
     if LEASE in variables:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import psutil
 
+from outboard.gpus import allocation
 from outboard.gpus.records import Holder
 
 TERM_SECONDS = 5
@@ -33,6 +34,15 @@ def _can_be_a_holder(pid: int) -> bool:
         return True
     targets = (os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir())
     return any(target.startswith("/dev/nvidia") for target in targets)
+
+
+def is_of_this_job(holder: Holder) -> bool:
+    """Jobs can share a GPU. A process that is in none, like a shell that is in none, fits any."""
+    with contextlib.suppress(psutil.Error):
+        theirs = allocation.job_of(psutil.Process(holder.pid).environ())
+        ours = allocation.job_of(os.environ)
+        return all(theirs.get(name, value) == value for name, value in ours.items())
+    return True
 
 
 def end(holders: Sequence[Holder]) -> list[int]:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgspec
 
-from outboard import settings
+from outboard import private, settings
 from outboard.errors import HostUnavailable, LeaseRefused
 from outboard.gpus import allocation, survey
 from outboard.gpus.records import Machine
@@ -45,6 +45,8 @@ def _own_gpus() -> Machine:
 def ask(request: protocol.Request) -> Snapshot:
     config = settings.HOST_CONFIG.read()
     if config == settings.HOST_CONFIG.default and not os.path.lexists(config):
+        with contextlib.suppress(OSError):  # The store says what is wrong with it.
+            private.make_folder(own_database().parent)
         broker = Broker(Store(own_database()), policy.ALONE, _own_gpus)
         return broker.handle(Caller(os.getuid(), os.getpid()), request)
     path, deadline = policy.load(config).socket, time.monotonic() + PATIENCE_SECONDS

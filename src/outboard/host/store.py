@@ -133,7 +133,11 @@ class Store:
     def connect(self) -> sqlite3.Connection:
         """There is one for each transaction, so that threads and forks share nothing."""
         self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
-        return sqlite3.connect(self.path, timeout=BUSY_SECONDS, isolation_level=None)
+        connection = sqlite3.connect(self.path, timeout=BUSY_SECONDS, isolation_level=None)
+        if self.path.stat().st_mode & 0o077:  # It tells who ran what. Its journal gets its mode.
+            with contextlib.suppress(PermissionError):
+                self.path.chmod(0o600)
+        return connection
 
     @contextlib.contextmanager
     def transaction(self, is_thorough: bool = False) -> Iterator[Ledger]:

@@ -11,7 +11,7 @@ from pathlib import Path
 import filelock
 import msgspec
 
-from outboard import settings
+from outboard import private, settings
 from outboard.errors import BadSetting, HostUnavailable, LeaseRefused, WorkspaceFailed
 from outboard.host import client, protocol, views
 from outboard.host.engine import STOP_SECONDS, Container, Engine
@@ -82,7 +82,7 @@ class Workspace:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        self._file.parent.mkdir(parents=True, exist_ok=True)
+        private.make_folder(self._file.parent)
         with filelock.FileLock(self._file.with_suffix(".lock")):
             yield
 
@@ -136,7 +136,8 @@ class Workspace:
             self._say(f"Pulling {image}.")
             self.engine.pull(image)
         try:
-            (folder / ".home").mkdir(parents=True, exist_ok=True)
+            for each in (folder, folder / ".home"):
+                each.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise BadSetting(
                 f"Cannot make {folder}: {error.strerror}.", "Name another with --folder."

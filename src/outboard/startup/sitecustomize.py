@@ -1,10 +1,11 @@
 """Commands that run a program put this folder on PYTHONPATH, so every Python below starts here.
 
 Under `outboard run` it makes cuda mean the remote GPU, once the program imports torch. Under
-`outboard watch` it lets the process be asked where it is, and under `outboard profile` it traces
-some steps. It may run in any Python.
+`outboard watch` it lets the process be asked where it is, and notes how many GPUs it is for. Under
+`outboard profile` it traces some steps. It may run in any Python.
 """
 
+import atexit
 import contextlib
 import importlib
 import importlib.util
@@ -36,6 +37,25 @@ def _offer_stack() -> None:
         faulthandler.register(signal.SIGURG, descriptor)
 
 
+def _note_count(count: object, kind: str) -> None:
+    if str(count).isdigit() and str(count) != "0":
+        with contextlib.suppress(OSError, KeyError):
+            open(os.path.join(os.environ["OUTBOARD_WATCH"], f"{count}.{kind}"), "w").close()
+
+
+def _note_ranks() -> None:
+    _note_count(os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("WORLD_SIZE"), "ranks")
+
+
+def _note_gpus() -> None:
+    """Count those that torch has used. This starts nothing on any of them."""
+    torch = sys.modules.get("torch")
+    with contextlib.suppress(Exception):
+        if torch and torch.cuda.is_initialized():
+            indices = range(torch.cuda.device_count())
+            _note_count(sum(map(torch._C._cuda_hasPrimaryContext, indices)), "gpus")
+
+
 def _run_the_one_that_this_hides() -> None:
     here = os.path.dirname(os.path.realpath(__file__))
     sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != here]
@@ -54,4 +74,7 @@ if os.environ.get("OUTBOARD_PROFILE") and importlib.util.find_spec("outboard"):
 if os.environ.get("OUTBOARD_WATCH"):
     _offer_stack()
     os.register_at_fork(after_in_child=_offer_stack)
+    _note_ranks()
+    atexit.register(_note_ranks)
+    atexit.register(_note_gpus)
 _run_the_one_that_this_hides()

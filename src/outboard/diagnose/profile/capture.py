@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import os
 import socket
+import sys
 import warnings
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ class _Capture:
         self._optimizer, self._step, self._rank = 0, 0, 0
         self._profiler: Any = None
         self._mark: Any = None
+        self._is_starting = self._has_made_way = False
 
     def after_step(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._optimizer = self._optimizer or id(optimizer)  # A GAN has two for each step.
@@ -29,6 +31,7 @@ class _Capture:
         self._step += 1
         if self._mark:
             self._mark.__exit__(None, None, None)
+            self._mark = None
         if self._step == WARM_UP_STEPS:
             self._start()
         if self._step == self._last_step:
@@ -36,7 +39,21 @@ class _Capture:
         elif self._profiler:
             self._mark = torch.profiler.record_function(STEP).__enter__()
 
+    def make_way(self) -> None:
+        """A process can have only one profiler at work, and the program's own comes first."""
+        if self._is_starting:
+            return
+        if not self._has_made_way and self._step < self._last_step:
+            sys.stderr.write("outboard: The program profiles itself, so tracing ends here.\n")
+        self._has_made_way = True
+        if self._mark:
+            self._mark.__exit__(None, None, None)
+            self._mark = None
+        self._finish()
+
     def _start(self) -> None:
+        if self._has_made_way:
+            return
         activities = [torch.profiler.ProfilerActivity.CPU]
         if torch.cuda.is_initialized():
             activities.append(torch.profiler.ProfilerActivity.CUDA)
@@ -44,7 +61,9 @@ class _Capture:
         self._rank = torch.distributed.get_rank() if is_distributed else 0
         with warnings.catch_warnings(action="ignore"):
             self._profiler = torch.profiler.profile(activities=activities)
+            self._is_starting = True
             self._profiler.start()
+            self._is_starting = False
         atexit.register(self._finish)  # The program may have fewer steps.
 
     def _finish(self) -> None:
@@ -60,5 +79,12 @@ class _Capture:
 
 def install() -> None:
     steps, _, folder = settings.PROFILE.read().partition(" ")
-    after_step = _Capture(int(steps), Path(folder)).after_step
-    register_optimizer_step_post_hook(after_step)
+    capture = _Capture(int(steps), Path(folder))
+    register_optimizer_step_post_hook(capture.after_step)
+    prepare = torch.autograd.profiler.profile._prepare_trace
+
+    def prepare_alone(profiler: Any) -> None:
+        capture.make_way()
+        prepare(profiler)
+
+    torch.autograd.profiler.profile._prepare_trace = prepare_alone  # type: ignore[assignment,method-assign]

@@ -1,5 +1,6 @@
 """Gather the ranks' traces into one file and one verdict, and sample the GPUs meanwhile."""
 
+import itertools
 import json
 import statistics
 import threading
@@ -63,7 +64,8 @@ class Sampler:
 def collect(folder: Path, trace: Path, gpus: list[GpuUse]) -> Profile:
     files = sorted((int(path.name.split("-")[0]), path) for path in folder.glob("*.json"))
     ranks: list[Shares] = []
-    with trace.open("w") as merged:  # One rank at a time, as each may be large.
+    draft = folder / "merged"
+    with draft.open("w") as merged:  # One rank at a time, as each may be large.
         merged.write('{"traceEvents": [')
         for rank, path in files:
             if path.stat().st_size > MAX_TRACE_BYTES:
@@ -79,17 +81,29 @@ def collect(folder: Path, trace: Path, gpus: list[GpuUse]) -> Profile:
                 ranks.append(found)
         merged.write("]}")
     if not ranks:
-        trace.unlink()
         raise BadSetting(
             f"No step was profiled: that takes {WARM_UP_STEPS + 1} steps of a torch.optim "
             "optimizer.",
             "Run it for longer, in a Python that has outboard.",
         )
+    trace = _claim(trace)
+    draft.replace(trace)
     cause, slow_rank, figures = bottleneck(ranks)
     summary = f"{CAUSES[cause].summary} {figures}" if cause else figures
     return Profile(
         cause, slow_rank, summary, CAUSES[cause].remedies if cause else (), ranks, gpus, str(trace)
     )
+
+
+def _claim(wanted: Path) -> Path:
+    """The program may have written a file of that name meanwhile."""
+    path, numbers = wanted, itertools.count(2)
+    while True:
+        try:
+            path.touch(exist_ok=False)
+            return path
+        except FileExistsError:
+            path = wanted.with_stem(f"{wanted.stem}-{next(numbers)}")
 
 
 def _as_rank(events: list[dict[str, Any]], rank: int, number: int) -> list[dict[str, Any]]:

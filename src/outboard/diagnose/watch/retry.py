@@ -20,18 +20,21 @@ _OF_THE_DEVICE = (
 
 @dataclass(frozen=True)
 class Move:
+    count: int  # How many the job had.
     gpus: list[Gpu]  # Empty if too few work.
     spare: list[Gpu]
     unfit: list[Gpu]
 
 
-def gpus_used(gpus: tuple[Gpu, ...], variables: dict[str, str], ranks: int) -> list[Gpu]:
-    """With no mask, a program takes the first GPU, or one for each rank."""
+def gpus_used(gpus: tuple[Gpu, ...], variables: dict[str, str], ranks: int | None) -> list[Gpu]:
+    """With no mask, a program takes the first GPU, or one for each rank. None ranks takes all."""
     shown = survey.visible(gpus, variables)
     return shown if allocation.MASK in {**os.environ, **variables} else shown[:ranks]
 
 
-def with_this_machine(told: Explanation, variables: dict[str, str], ranks: int) -> Explanation:
+def with_this_machine(
+    told: Explanation, variables: dict[str, str], ranks: int | None
+) -> Explanation:
     """Running out of memory while making a context gives no numbers. The machine has them."""
     if told.cause == "gpu-held-by-others" or (told.cause == "cuda-oom" and not told.memory):
         for gpu in gpus_used(survey.read().gpus, variables, ranks):
@@ -45,7 +48,7 @@ def with_this_machine(told: Explanation, variables: dict[str, str], ranks: int) 
 
 
 def choose(
-    told: Explanation, variables: dict[str, str], ranks: int, failed: set[int]
+    told: Explanation, variables: dict[str, str], ranks: int | None, failed: set[int]
 ) -> Move | None:
     """Return None if no GPU can help. `failed` gathers the indices of those that were tried."""
     if told.cause not in _OF_THE_DEVICE:
@@ -57,5 +60,6 @@ def choose(
     failed.update(gpu.index for gpu in [gpu for gpu in used if not gpu.works] or used)
     fit = [gpu for gpu in machine.gpus if gpu.works and gpu.index not in failed]
     fit.sort(key=lambda gpu: (gpu not in used, -(gpu.free_bytes or 0)))
-    count, unfit = max(len(used), ranks), [gpu for gpu in machine.gpus if gpu not in fit]
-    return Move(fit[:count], fit[count:], unfit) if len(fit) >= count else Move([], fit, unfit)
+    count, unfit = len(used) or ranks or 1, [gpu for gpu in machine.gpus if gpu not in fit]
+    taken = count if len(fit) >= count else 0
+    return Move(count, fit[:taken], fit[taken:], unfit)

@@ -5,6 +5,7 @@ import fcntl
 import os
 import pty
 import select
+import subprocess
 import termios
 import threading
 import time
@@ -21,6 +22,7 @@ class Tap:
     def __init__(self, outputs: tuple[int, int] = (1, 2)) -> None:
         """The command's stdout and stderr go on to these descriptors."""
         self.findings, self.tail, self.last_heard = Findings(), b"", time.monotonic()
+        self.write_error: OSError | None = None  # Why some output was lost.
         self._deadline = float("inf")
         is_one = os.path.samestat(*map(os.fstat, outputs))  # One stream keeps their order.
         names = (
@@ -47,24 +49,25 @@ class Tap:
         self._deadline = time.monotonic() + _LINGER_SECONDS
         if self._thread.ident:
             self._thread.join()
+            for reader, (target, _) in list(self._streams.items()):
+                _keep_copying(reader, target)
+                self._close(reader)
 
     def _copy(self) -> None:
         while self._streams and time.monotonic() < self._deadline:
             for reader in select.select(list(self._streams), [], [], 0.2)[0]:
                 self._pass_on(reader)
-        for reader in list(self._streams):
-            self._close(reader)
 
     def _pass_on(self, reader: int) -> None:
         target, scanner = self._streams[reader]
         try:
             data, started = os.read(reader, _PIECE_BYTES), time.monotonic()
-            unwritten = memoryview(data)
-            while unwritten:
-                select.select([], [target], [])
-                unwritten = unwritten[os.write(target, unwritten) :]
-        except OSError:  # A terminal's end of file, or a closed pipe, which the command now meets.
+        except OSError:  # A terminal's end of file.
             data = b""
+        try:
+            _write(target, data)
+        except OSError as error:  # The command's next write fails too.
+            self.write_error, data = self.write_error or error, b""
         if not data:
             self._close(reader)
             return
@@ -77,6 +80,27 @@ class Tap:
     def _close(self, reader: int) -> None:
         self._streams.pop(reader)[1].finish()
         os.close(reader)
+
+
+def _write(target: int, data: bytes) -> None:
+    unwritten = memoryview(data)
+    while unwritten:
+        select.select([], [target], [])
+        with contextlib.suppress(BlockingIOError):
+            unwritten = unwritten[os.write(target, unwritten) :]
+
+
+def _keep_copying(reader: int, target: int) -> None:
+    """What the command left running, such as a save, must be able to print after we have gone."""
+    with contextlib.suppress(OSError):
+        subprocess.Popen(
+            ["cat"],
+            stdin=reader,
+            stdout=target,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            start_new_session=True,
+        )
 
 
 def _like(target: int) -> tuple[int, int]:

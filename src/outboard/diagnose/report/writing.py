@@ -10,19 +10,18 @@ from typing import Any
 
 import msgspec
 
-from outboard import settings
+from outboard import private, settings
 from outboard.diagnose.doctor.remote import check_configured_server, torch_version
 from outboard.diagnose.explain import Explanation
 from outboard.diagnose.lines import without_escapes
-from outboard.diagnose.redact import redact
+from outboard.diagnose.report import quoting
+from outboard.diagnose.report.masking import mask
 from outboard.errors import printable
 from outboard.gpus import survey
 from outboard.gpus.records import size_text
 
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 1 << 20
-TAIL_LINES = 40
-_VARIABLES = re.compile(r"(CUDA|NCCL|GLOO|RGPU|PYTORCH|TORCH)_")
 
 
 class Run(msgspec.Struct, frozen=True):
@@ -37,25 +36,34 @@ class Run(msgspec.Struct, frozen=True):
 
 def tail_of(output: bytes, is_cut: bool) -> str:
     """A line that is cut may start in the middle of a secret, so it is dropped."""
-    text = redact(without_escapes(output).decode(errors="replace").replace("\r\n", "\n"))
-    return "\n".join(
-        line.rpartition("\r")[2] for line in text.rstrip().split("\n")[is_cut:][-TAIL_LINES:]
+    text = without_escapes(output).decode(errors="replace").replace("\r\n", "\n")
+    return "\n".join(line.rpartition("\r")[2] for line in text.rstrip().split("\n")[is_cut:])
+
+
+def _quoted(run: Run) -> Run:
+    """Return it with only what a report needs, and that masked."""
+    told = run.told and msgspec.structs.replace(
+        run.told,
+        text=run.told.text and "\n".join(map(quoting.of_line, run.told.text.split("\n"))),
+        traceback=run.told.traceback and quoting.of_output(run.told.traceback),
     )
+    command = run.command and quoting.of_command(run.command)
+    run = msgspec.structs.replace(run, command=command, told=told, tail=quoting.of_output(run.tail))
+    return msgspec.convert(_masked(msgspec.to_builtins(run)), Run)
 
 
 def remember(run: Run) -> None:
-    folder = settings.cache_folder()
     with contextlib.suppress(OSError):
-        folder.mkdir(parents=True, exist_ok=True)
+        folder = private.make_folder(settings.cache_folder())
         with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:  # With mode 0600.
-            draft.write(msgspec.json.encode(_redacted(msgspec.to_builtins(run))))
+            draft.write(msgspec.json.encode(_quoted(run)))
         os.replace(draft.name, folder / "last-failure.json")
 
 
-def _redacted(value: Any) -> Any:
+def _masked(value: Any) -> Any:
     if isinstance(value, dict):
-        return {_redacted(key): _redacted(item) for key, item in value.items()}
-    return redact(value.encode(errors="replace").decode()) if isinstance(value, str) else value
+        return {_masked(key): _masked(item) for key, item in value.items()}
+    return mask(value.encode(errors="replace").decode()) if isinstance(value, str) else value
 
 
 def last_failure() -> Run:
@@ -71,7 +79,8 @@ def last_failure() -> Run:
 
 
 def write_report(run: Run) -> str:
-    told, facts = run.told, _facts(run)
+    run = _quoted(run)
+    told, facts = run.told, _masked(_facts(run))
     error = "No failure is known. Run `outboard report -- COMMAND`, or give `--log FILE`."
     if told:
         quoted = f"\n\n{_fenced(told.traceback or told.text or '')}" if told.text else ""
@@ -83,14 +92,19 @@ def write_report(run: Run) -> str:
     sections = {
         "Setup": "\n".join(f"- **{name}:** {value}" for name, value in facts.items()),
         "Command": _fenced(run.command) + ending if run.command else "Write the command here.",
-        "Error": error + (f"\n\nThe output ends:\n\n{_fenced(run.tail)}" if run.tail else ""),
+        "Error": error
+        + (
+            f"\n\nOf its last output, these lines tell of it:\n\n{_fenced(run.tail)}"
+            if run.tail
+            else ""
+        ),
         "Statistics": _fenced(statistics)
         if statistics
         else "None: no run on a remote GPU is known.",
         "Reproducer": "```python\n# Put the shortest program that shows the problem here.\n```",
     }
     body = "".join(f"\n## {title}\n\n{text}\n" for title, text in sections.items())
-    return printable(redact(f"# Problem report\n{body}".encode(errors="replace").decode()))
+    return printable(f"# Problem report\n{body}")
 
 
 def _facts(run: Run) -> dict[str, str]:
@@ -106,9 +120,7 @@ def _facts(run: Run) -> dict[str, str]:
         f"{gpu.name}, {size_text(gpu.total_bytes)}, {gpu.problem or 'answers'}"
         for gpu in machine.gpus
     )
-    variables = (
-        f"`{name}={value}`" for name, value in sorted(os.environ.items()) if _VARIABLES.match(name)
-    )
+    variables = (f"`{each}`" for each in quoting.of_variables(os.environ))
     return {
         "Backend": "rgpu, a remote GPU" if server else "this machine",
         "Client": f"outboard {importlib.metadata.version('outboard')}, torch "

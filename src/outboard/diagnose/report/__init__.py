@@ -1,0 +1,1 @@
+"""Problem reports: what goes into one, and what is masked in that."""

@@ -94,7 +94,8 @@ def test_a_recorded_program_is_saved_as_cudas_and_comes_back(tmp_path, monkeypat
     else:
         del model.word
         model.requires_grad_(False)
-        torch.jit.save(torch.jit.trace(model if way == "trace" else lambda x: model(x), x), path)
+        program = model if way == "trace" else lambda x: model(x)
+        torch.jit.save(torch.jit.trace(program, x, check_trace=rig.HAS_VALUES), path)
         loaded = torch.jit.load(path)
     assert names_in(path) == {b"cuda"}
     assert loaded(x).is_rgpu and rig.holds(loaded(x), [3, 3])

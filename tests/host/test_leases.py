@@ -151,7 +151,7 @@ def test_a_mistake_in_the_policy_is_named(host, line, words):
 
 @pytest.mark.parametrize(
     ("program", "label"),
-    [(["sh", "-c", "KEY=sesame true train.py"], "sh"), (["KEY=sesame python train.py"], "")],
+    [(["sh", "-c", "KEY=sesame true train.py"], "sh"), (["KEY=sesame python train.py --fast"], "")],
 )
 def test_a_label_is_a_programs_name_in_a_private_file(host, program, label):
     host.machine.has("")

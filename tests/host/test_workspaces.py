@@ -83,8 +83,9 @@ def test_a_workspaces_whole_life(host, engine, tmp_path):
         and " 16384 " in seen
         and leased() == [1]
     )
+    shell = ["sh", "-c", 'for word; do echo -n "$word|"; done', "sh"]
     odd = ["--wait", "--num-gpus", "3", "--", "--help", "$x"]
-    shown = host.run("workspace", "run", "lab", "--num-gpus", 1, "printf", "%s|", *odd)
+    shown = host.run("workspace", "run", "lab", "--num-gpus", 1, *shell, *odd)
     assert rig.output_of(shown).split("|")[:-1] == odd
     refused = host.run("workspace", "start", "lab", "--num-gpus", 4)
     assert "left running" in refused.stderr and leased() == [1]

@@ -38,7 +38,9 @@ class Doubts:
         doubt = traits.name, dtypes, _NUMBERS.sub(b"", objection)
         return doubt if (objection or is_lacking) and doubt not in self._overruled else None
 
-    def overrule(self, doubt: Hashable) -> None:
+    def overrule(self, doubt: Hashable, arguments: Sequence[plans.Argument]) -> None:
+        if any(0 in tensor.sizes for tensor in plans.layouts_in(arguments)):
+            return  # A kernel that has nothing to do may return before its checks.
         if len(self._overruled) >= MAX_OVERRULED:
             self._overruled.clear()
         self._overruled.add(doubt)

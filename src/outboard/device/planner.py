@@ -69,7 +69,7 @@ def resolve(
         corrections = opened.corrections
         if doubt := opened.doubts.about(traits, arguments, objection):
             answer = _ask(number, operation, operands, is_captured, is_reusable=True, doubted=True)
-            opened.doubts.overrule(doubt)
+            opened.doubts.overrule(doubt, arguments)
             return answer
         if not corrections.are_needed(traits, arguments):
             return _define(number, operation, prediction.outputs, prediction.resizes)

@@ -48,6 +48,7 @@ class UploadCache:
     def __init__(self, folder: Path, limit_bytes: int) -> None:
         self._folder, self._limit_bytes = folder, limit_bytes
         self._allowance_bytes = limit_bytes  # A model too large must not evict its own start.
+        self._used: set[bytes] = set()  # The keys that count against that.
         self._has_swept = False
 
     def hints(self) -> bytes:
@@ -63,21 +64,22 @@ class UploadCache:
             with path.open("rb") as file:
                 data = file.read(CHUNK_BYTES)
             if key_of(data) == key:
-                self._allowance_bytes -= len(data)
+                self._count(key, len(data))
                 with contextlib.suppress(OSError):
                     os.utime(path)
                 return data
             _log(f"The upload cache's entry {path.name[:16]} is damaged, and is dropped.")
             path.unlink()
+        self._used.discard(key)
         return None
 
     def has_room_for(self, size_bytes: int) -> bool:
         return size_bytes <= self._allowance_bytes
 
     def keep(self, data: bytes | memoryview) -> None:
-        if not self.has_room_for(len(data)):
+        if not self.has_room_for(len(data)) or (key := key_of(data)) in self._used:
             return
-        path = self._folder / key_of(data).hex()
+        path = self._folder / key.hex()
         draft = path.with_suffix(f".{os.getpid()}")
         try:
             self._take_room(len(data))
@@ -91,7 +93,12 @@ class UploadCache:
             with contextlib.suppress(OSError):
                 draft.unlink()
             return
-        self._allowance_bytes -= len(data)
+        self._count(key, len(data))
+
+    def _count(self, key: bytes, size_bytes: int) -> None:
+        if key not in self._used:
+            self._used.add(key)
+            self._allowance_bytes -= size_bytes
 
     def _check_reserve(self, size_bytes: int) -> None:
         if shutil.disk_usage(self._folder).free - size_bytes < MIN_FREE_BYTES:

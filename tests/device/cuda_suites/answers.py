@@ -141,7 +141,7 @@ TESTED_ELSEWHERE = {
     *("set_stream", "stream", "StreamContext", "CudaError"),
 }
 NEEDS_NVML = {"utilization", "memory_usage", "device_memory_used", "temperature", "power_draw"}
-NEEDS_NVML.add("clock_rate")
+NEEDS_NVML |= {"clock_rate", "list_gpu_processes"}
 MODULES = ("graphs", "tunable", "nccl", "gds")
 NAMES = [*torch.cuda.__all__] + [
     f"{module}.{name}" for module in MODULES for name in getattr(torch.cuda, module).__all__

@@ -69,6 +69,16 @@ def lacking(program):
     (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {program}")
 
 
+@contextlib.contextmanager
+def small_disk(folder, size_bytes):
+    if run(["mount", "-t", "tmpfs", "-o", f"size={size_bytes}", "none", folder]).returncode:
+        lacking("root, to mount a disk")
+    try:
+        yield
+    finally:
+        run(["umount", folder])
+
+
 def wait_until(is_true, seconds=60):
     """Tests tell "at once" from "after a session's grace" by this, so it stays well below that."""
     deadline = time.monotonic() + seconds

@@ -228,15 +228,10 @@ def test_the_limit_holds_for_all_sessions_together(tmp_path):
     assert 24 * MEGABYTE < fill_together(tmp_path / "outboard/uploads/x", 32 << 20) <= 32 << 20
 
 
-def test_the_disks_reserve_holds_for_all_sessions_together(tmp_path, monkeypatch):
-    folder, real = tmp_path / "outboard/uploads/x", shutil.disk_usage(tmp_path)
-
-    def small_disk(path):
-        used = sum(entry.stat().st_size for entry in folder.iterdir())
-        return real._replace(free=uploads.MIN_FREE_BYTES + 10 * MEGABYTE - used)
-
-    monkeypatch.setattr(shutil, "disk_usage", small_disk)
-    assert fill_together(folder, 1 << 30) == 10 * MEGABYTE
+def test_the_disks_reserve_holds_for_all_sessions_together(tmp_path):
+    with rig.small_disk(tmp_path, uploads.MIN_FREE_BYTES + 10 * MEGABYTE):
+        assert fill_together(tmp_path / "outboard/uploads/x", 1 << 30) >= 9 * MEGABYTE
+        assert shutil.disk_usage(tmp_path).free >= uploads.MIN_FREE_BYTES
 
 
 @pytest.mark.parametrize("size", [1024, 4097, MEGABYTE + 3, MEGABYTE + 9])

@@ -50,16 +50,8 @@ def test_what_cannot_be_removed_is_named(host):
     rig.output_of(host.deploy(*TEST_MODE))
     stuck = host.home / ".cache/outboard/compiled/deployed/busy"
     stuck.mkdir()
-    if os.geteuid() == 0:
-        if rig.run(["mount", "-t", "tmpfs", "none", stuck]).returncode:
-            rig.lacking("the right to mount")
-    else:
-        write(stuck / "file")
-        stuck.chmod(0o500)
-    try:
+    with rig.small_disk(stuck, 1 << 20):
         done = host.deploy("--remove")
-    finally:
-        rig.run(["umount", stuck]) if os.geteuid() == 0 else stuck.chmod(0o700)
     assert (
         done.returncode == 1 and str(stuck.parent) in done.stderr and "Removed" not in done.stdout
     )

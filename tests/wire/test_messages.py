@@ -37,7 +37,9 @@ operations = st.builds(plans.Operation, st.text(), st.integers(0, 2**32), tuples
 commands = st.one_of(
     st.builds(messages.Allocate, counts, counts),
     st.builds(messages.Write, counts, counts, counts, st.binary()),
-    st.builds(messages.Define, st.integers(messages.FIRST_PLAN, 999), operations, tuples_of(layouts())),
+    st.builds(
+        messages.Define, st.integers(messages.FIRST_PLAN, 999), operations, tuples_of(layouts())
+    ),
     st.builds(messages.Call, counts, operations, st.lists(scalars)),
     st.builds(messages.Seed, counts, st.integers(0, 2**64 - 1)),
     st.just(messages.Synchronize()),

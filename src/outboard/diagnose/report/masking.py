@@ -17,22 +17,28 @@ from outboard.wire.token import find_token
 
 HIDDEN = "[removed]"
 _MIN_SECRET_CHARS = 6
-_PHRASE = r"(?i:pass(?:w(?:or)?d|phrase|code)|secret|authorization|cookie)"
+_PHRASE = r"(?i:(?:pass(?:w(?:or)?d|phrase|code)|secret)(?:s|_\w{1,40})?|authorization|cookie)"
 _NAME = (
-    rf"(?:{_PHRASE}|(?i:token|pwd|credentials?|signature|(?:api|access|secret|private)key)"
+    rf"(?:{_PHRASE}|(?i:token|pwd|credentials?|signature|(?:api|access|secret|private).?keys?)"
     r"|(?<![A-Za-z])(?i:key|sig|auth|pw|pin|dsn)|(?<=[a-z])(?:Key|Auth|Pass)|(?<=[_.-])(?i:pass))"
     r"(?i:_id)?(?![A-Za-z0-9_(-])"
 )
 _QUOTED = r"""[bfru]?(?:\\+"[^\n]*?(?:\\+"|$)|"[^"\n]*"?|'[^'\n]*'?)"""
-_LEADS_TO = r"""(?>[\\"'\]]*[ \t]*(?:: \w+ =|=>|:=|=|:(?!:)|\.{3,})|\\*["'],|>)[ \t]*"""
+_LEADS_TO = (
+    r"""(?>[\\"'\]]*[ \t]*(?:: \w+ =|=>|:=|=|%3[AD]|provided:|:(?!:)|\.{3,})|\\*["'],|>)[ \t]*"""
+)
 _NO_SECRET = rf"(?!(?:None|True|False|null|\d{{1,4}})\b|{re.escape(HIDDEN)}|[ \t=:.])"
+_BRACKETED = r"[(\[][^\n)\]]*[)\]]?"
 _WORD = r"""[^\s"'`&<]+"""
 # The group of each is what is masked.
 _BY_CONTEXT = (
     r"(-----BEGIN [A-Z ]*PRIVATE KEY[\s\S]*?(?:-----END [A-Z ]*-----|\Z))",
     r"://([^\s/]{1,500})@",
     r"\b(?:Bearer|Basic) ([\w.~+/=-]{8,})",
-    rf"{_NAME}{_LEADS_TO}{_NO_SECRET}({_QUOTED}|{_WORD})",
+    rf"{_NAME}{_LEADS_TO}{_NO_SECRET}({_QUOTED}|{_BRACKETED}|{_WORD})",
+    rf"{_NAME}: *[|>]?-?\n[ \t]+{_NO_SECRET}([^\n]+)",
+    rf"Secret\w*\(({_QUOTED})",
+    r"\blogin \S+ password (\S+)",
     rf"""{_PHRASE}[ \t]*[:=][ \t]+{_NO_SECRET}(?!["'])([^\n]+)""",
     rf"(?<![\w-])--?[\w-]{{0,40}}?{_NAME}[ \t]+(?!-){_NO_SECRET}({_QUOTED}|{_WORD})",
     rf"(?:{_PHRASE}|(?i:token|api.key|login))(?: is| was)? {_NO_SECRET}"

@@ -54,6 +54,8 @@ def _is_key(text: str) -> bool:
         return len(longest) > _MAX_NUMBER_DIGITS
     if len(_PIECE.findall(longest)) >= 4 and len(longest) >= _MIN_MIXED_CHARS:
         return True
+    if len(_PIECE.findall(text)) >= 6 and letters not in (letters.lower(), letters.upper()):
+        return len(text) >= _MIN_MIXED_CHARS
     is_one_case = letters.isalpha() and (letters.islower() or letters.isupper())
     return len(longest if is_one_case else letters) >= MIN_CHARS
 

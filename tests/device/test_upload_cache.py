@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 import time
@@ -9,7 +10,7 @@ from torch import nn
 import rgpu
 import rig
 from outboard.server import uploads
-from outboard.wire.hints import key_of
+from outboard.wire.caching import key_of
 from proxy import Proxy
 
 MEGABYTE = 1 << 20
@@ -134,7 +135,26 @@ def after_training_another(state):
     empty_model().load_state_dict(moved(state))
 
 
+def joined(state):
+    """As transformers loads a mixture of experts."""
+    halves = [
+        [v.to("rgpu") for k, v in state.items() if k.endswith(end)] for end in ("weight", "bias")
+    ]
+    nn.Parameter(torch.cat([torch.stack(halves[0]), torch.stack(halves[1])[:, None]], 1))
+    nn.Identity().register_buffer("table", state["table"].to("rgpu").t().contiguous())
+
+
+def scripted(state):
+    torch.jit.save(torch.jit.script(new_model()), file := io.BytesIO())
+    torch.jit.load(io.BytesIO(file.getvalue()), map_location="rgpu")
+
+
 LOADERS = {
+    "converted": lambda state: empty_model().load_state_dict(
+        {name: value.to("rgpu").half().clone() for name, value in state.items()}
+    ),
+    "joined": joined,
+    "scripted": scripted,
     "to": lambda state: new_model().to("rgpu"),
     "frozen, in half": lambda state: new_model().requires_grad_(False).to("rgpu").half(),
     "from the cpu": lambda state: empty_model().load_state_dict(state),
@@ -173,6 +193,9 @@ INPUTS = {
     "as an attribute": lambda data: setattr(nn.Identity(), "batch", data.to("rgpu")),
     "a few rows as a parameter": lambda data: nn.Parameter(data.to("rgpu")[:2]),
     "a row into a buffer": lambda data: empty_model().table[0].copy_(data.to("rgpu")[0]),
+    "converted": lambda data: nn.Parameter(data.to("rgpu").half()[:2]),
+    "overwritten": lambda data: nn.Parameter(data.to("rgpu").half().normal_()),
+    "its mean": lambda data: nn.Parameter(data.to("rgpu").double().mean(0)),
     "as data": set_as_data,
 }
 
@@ -193,6 +216,18 @@ def test_a_buffer_that_changes_at_each_step_is_not_kept_each_time(send, caching,
         replaced.table = torch.randn(300, 256).to("rgpu")
     torch.rgpu.synchronize()
     assert 2 <= len(caching.entries()) <= 8
+
+
+def test_a_steady_step_sends_nothing_for_the_cache(caching, server, connect):
+    counts = []
+    for address in (caching.address, server.address):
+        connect(address)
+        model = new_model().to("rgpu")
+        for _ in range(4):
+            with rig.counting() as added:
+                model(torch.randn(64, 256).double().to("rgpu").float()).sum().backward()
+        counts.append(added["messages"])
+    assert counts[0] == counts[1]
 
 
 def test_unused_entries_expire(send, caching):

@@ -112,7 +112,9 @@ class Core(Protocol):
     def has_cache(self) -> bool: ...
 
     def note_weight(self, tensor: torch.Tensor) -> None:
-        """This and the next are described in csrc/weights.h."""
+        """This and the next two are described in csrc/weights.h."""
+
+    def note_new_parameter(self, tensor: torch.Tensor) -> None: ...
 
     def note_new_buffer(self, next: torch.Tensor, last: torch.Tensor) -> None: ...
 

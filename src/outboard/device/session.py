@@ -24,7 +24,7 @@ from outboard.errors import ProtocolError, Refused, ServerUnreachable, printable
 from outboard.remote.dial import dial
 from outboard.wire import handshake, messages
 from outboard.wire.address import Address, parse_address
-from outboard.wire.hints import HINT_BYTES, key_of
+from outboard.wire.caching import HINT_BYTES, key_of
 from outboard.wire.token import find_token
 
 _REDIAL_SECONDS = 0.25

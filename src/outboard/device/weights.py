@@ -46,10 +46,21 @@ def _follow_new_parameters() -> None:
     def made(kind: Any, *arguments: Any, **keywords: Any) -> Any:
         parameter = make(kind, *arguments, **keywords)
         if _has_cache():
-            core.note_weight(parameter)
+            core.note_new_parameter(parameter)
         return parameter
 
     Parameter.__new__ = staticmethod(made)  # type: ignore[assignment]
+
+
+def _follow_torchscript() -> None:
+    loading: Any = torch.jit._serialization
+    wrap = loading.wrap_cpp_module
+
+    def wrap_and_note(native: Any) -> Any:
+        _note_all(model := wrap(native))
+        return model
+
+    loading.wrap_cpp_module = wrap_and_note
 
 
 def install() -> None:
@@ -58,3 +69,4 @@ def install() -> None:
     follow(Module, "__setstate__", _note_own)
     follow(Module, "eval", _note_all)
     _follow_new_parameters()
+    _follow_torchscript()

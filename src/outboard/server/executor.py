@@ -19,6 +19,7 @@ from outboard.server.captures import Capture, StepFailed
 from outboard.server.discovery import discover, try_on_zeros
 from outboard.server.graphs import Graphs
 from outboard.server.holding import Hold, is_spared, state_changed_by
+from outboard.server.keeping import Keeper
 from outboard.server.plan import Plan
 from outboard.server.spares import Reusable
 from outboard.server.sparse import run_sparse
@@ -27,6 +28,7 @@ from outboard.server.storages import Poisoned, Storages, Views
 from outboard.server.uploads import UploadCache
 from outboard.server.views import Mispredicted
 from outboard.wire import messages, plans
+from outboard.wire.caching import KeepCommand
 from outboard.wire.frames import CHUNK_BYTES, Kind
 from outboard.wire.graphs import GRAPH_OPERATION, SPARSE_OPERATION
 from outboard.wire.messages import Failure
@@ -76,9 +78,10 @@ class Executor:
     ) -> None:
         self.last_command = 0
         self.on_new_budget: Callable[[], None] = lambda: None
-        self._backend, self._replies, self._cache = backend, replies, cache
+        self._backend, self._replies = backend, replies
         self._storages, self._graphs = Storages(), Graphs(backend)
         self._generators, self._events = Generators(backend), Events(backend)
+        self._keeper = Keeper(backend, self._storages, cache)
         own_kernels: Any = {
             GRAPH_OPERATION: self._graphs.kernel_for,
             SPARSE_OPERATION: lambda _: run_sparse,
@@ -292,7 +295,6 @@ class Executor:
             m.ResizeStorage: lambda c, _: storages.resize(c.slot, c.size_bytes),
             m.Write: lambda c, _: self._write(c),
             m.Read: self._read,
-            m.Keep: lambda c, _: self._keep(c),
             m.Poison: self._poison_upload,
             m.Define: lambda c, _: self._define(c),
             m.Forget: lambda c, _: self._forget(c.plan),
@@ -322,6 +324,7 @@ class Executor:
             m.DropCapture: lambda c, _: self._drop_capture(c.number),
             **dict.fromkeys(get_args(GeneratorCommand), lambda c, _: self._generators.perform(c)),
             **dict.fromkeys(get_args(EventCommand), lambda c, _: self._events.perform(c)),
+            **dict.fromkeys(get_args(KeepCommand), lambda c, _: self._keeper.perform(c)),
         }
 
     def _poison_upload(self, command: messages.Poison, number: int) -> None:
@@ -425,14 +428,6 @@ class Executor:
             self._backend.store(storage, command.offset_bytes, len(data), fill)
         else:
             self._backend.expect_upload(storage)
-
-    def _keep(self, command: messages.Keep) -> None:
-        start, end = command.offset_bytes, command.offset_bytes + command.size_bytes
-        with contextlib.suppress(Poisoned, ValueError):  # It has failed, or been resized.
-            storage = self._storages.span(command.slot, start, command.size_bytes)
-            for at in range(start, end, CHUNK_BYTES):
-                if self._cache and self._cache.has_room_for(size := min(CHUNK_BYTES, end - at)):
-                    self._cache.keep(self._backend.load(storage, at, size))
 
     def _read(self, command: messages.Read, number: int) -> None:
         storage = self._storages.span(command.slot, command.offset_bytes, command.size_bytes)

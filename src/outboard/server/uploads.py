@@ -16,8 +16,8 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from outboard import private
+from outboard.wire.caching import HINT_BYTES, KEY_BYTES, key_of
 from outboard.wire.frames import CHUNK_BYTES
-from outboard.wire.hints import HINT_BYTES, KEY_BYTES, key_of
 
 MAX_ENTRIES = 1 << 16
 MAX_UNUSED_SECONDS = 14 * 24 * 3600

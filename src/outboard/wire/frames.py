@@ -35,7 +35,7 @@ class Kind(enum.IntEnum):
     HEARTBEAT = 8
     PACKED = 9  # COMMANDS, with its body in the form of repeats.py.
     KEEP = 10  # An UPLOAD that the cache had, and should have again.
-    CACHED = 11  # In place of a KEEP. The body is the key of the bytes: see hints.py.
+    CACHED = 11  # In place of a KEEP. The body is the key of the bytes: see caching.py.
     # To the client. The cache lacks a CACHED frame's bytes, and the server reads no more on this
     # connection. On the next, the client sends all that it holds in full.
     RESEND = 12

@@ -67,7 +67,7 @@ class Welcome(msgspec.Struct, frozen=True, tag=True):
     session: str
     # The most memory that the session may hold on a device, until an ACK knows better.
     budget_bytes: int
-    # The hints of the upload cache's entries, joined: see hints.py. None if there is no cache.
+    # The hints of the upload cache's entries, joined: see caching.py. None if there is no cache.
     cached: bytes | None = None
 
 

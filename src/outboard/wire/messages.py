@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 
 from outboard.errors import ProtocolError
+from outboard.wire.caching import KeepCommand
 from outboard.wire.graphs import Graph
 from outboard.wire.plans import Count, DeviceIndex, Dtype, Layout, Operation, Output, Record, Resize
 
@@ -276,14 +277,6 @@ class Housekeeping(Record, frozen=True, tag=34):
     device: DeviceIndex = 0
 
 
-class Keep(Record, frozen=True, tag=35):
-    """These bytes were one upload, and are weights. The upload cache is to have them."""
-
-    slot: Count
-    offset_bytes: Count
-    size_bytes: Count
-
-
 Command: TypeAlias = (
     Allocate
     | ResizeStorage
@@ -320,7 +313,7 @@ Command: TypeAlias = (
     | Inherit
     | LimitMemory
     | Housekeeping
-    | Keep
+    | KeepCommand
 )
 REQUESTS = (
     Read,

@@ -15,7 +15,7 @@ from outboard.device import session
 
 def carry_over(module: torch.fx.GraphModule) -> None:
     for node in module.graph.find_nodes(op="get_attr"):
-        value = functools.reduce(getattr, node.target.split("."), module)
+        value: object = functools.reduce(getattr, node.target.split("."), module)
         if type(value) is torch.Tensor and value.device.type == "rgpu":
             with module.graph.inserting_before(node):
                 call = module.graph.call_function(_in_each_session(value, node.name))

@@ -218,6 +218,8 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
     session.send(message, site);
   }
   if (has_run) plan->may_have_results = false;
+  if (session.loading_calls.load(std::memory_order_relaxed) > 0)
+    note_call(session, signature, arguments, results);
 
   torch::jit::drop(stack, arguments.size());
   for (c10::IValue& result : results) stack.push_back(std::move(result));

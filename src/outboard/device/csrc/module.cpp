@@ -116,6 +116,7 @@ PYBIND11_MODULE(outboard_core, module) {
     return session && session->cache();
   });
   module.def("note_weight", &note_weight);
+  module.def("note_new_parameter", &note_new_parameter);
   module.def("note_new_buffer", &note_new_buffer);
   module.def("waits_by_site", &waits_by_site);
   module.def("traffic", &read_traffic);

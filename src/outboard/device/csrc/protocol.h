@@ -63,7 +63,7 @@ enum class Part {
   kSame
 };
 
-// The tags of the commands that the core sends, from wire/messages.py.
+// The tags of the commands that the core sends, from wire/messages.py and wire/caching.py.
 enum class Command {
   kAllocate = 0,
   kResizeStorage = 1,
@@ -89,6 +89,9 @@ enum class Command {
   kResumeUpdates = 31,
   kInherit = 32,
   kKeep = 35,
+  kSetAside = 36,
+  kKeepAside = 37,
+  kDropAside = 38,
 };
 
 // What a storage is to the model, and where in a training step a call is. From wire/plans.py.

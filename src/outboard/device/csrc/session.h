@@ -32,7 +32,10 @@ class Session {
   int device_count() const { return memory_.size(); }
   // Null if the server has no upload cache.
   const Fingerprints* cache() const { return cache_; }
-  void use_cache(std::string_view hints) { cache_ = new Fingerprints(hints); }
+  void use_cache(std::string_view hints) {
+    cache_ = new Fingerprints(hints);
+    loading_calls = kLoadingCalls;
+  }
   void check_index(c10::DeviceIndex index) const;
 
   void send(const Packer& command, Site site = current_site());
@@ -49,6 +52,7 @@ class Session {
 
   const bool is_cuda;
   std::atomic<bool> is_capturing{false};
+  std::atomic<int> loading_calls{0};  // Those that are left: see weights.h.
   // Guarded by process_mutex().
   std::weak_ptr<Capture> capture;
   std::map<std::string, int64_t, std::less<>> attention_choices;

@@ -1,5 +1,6 @@
 #include "weights.h"
 
+#include "call.h"
 #include "callbacks.h"
 #include "storage.h"
 
@@ -7,7 +8,7 @@ namespace outboard {
 namespace {
 
 constexpr size_t kHintBytes = 8;
-constexpr size_t kMaxUploads = 64;    // That are remembered for one storage.
+constexpr size_t kMaxUploads = 1024;  // That are remembered for one storage.
 constexpr uint64_t kMaxFillings = 4;  // A weight that is uploaded more often is not a constant.
 
 uint32_t fingerprint(std::string_view piece) {
@@ -62,9 +63,23 @@ bool may_keep(Remote& weight, uint64_t size) {
   return (contents_of(weight).kept_bytes += size) <= kMaxFillings * weight.size_bytes;
 }
 
-void send_keep(Remote& remote, uint64_t start, uint64_t end) {
-  if (remote.session.is_capturing || remote.session.link().has_ended()) return;
-  remote.session.send(pack_command(Command::kKeep, {remote.slot, start, end - start}));
+void tell(Session& session, Command command, std::initializer_list<uint64_t> fields) {
+  if (!session.is_capturing && !session.link().has_ended())
+    session.send(pack_command(command, fields));
+}
+
+void send_keep(Remote& remote, const Contents::Upload& upload) {
+  if (!upload.is_converted)
+    return tell(remote.session, Command::kKeep,
+                {remote.slot, upload.start, upload.end - upload.start});
+  for (const uint64_t number : upload.aside) tell(remote.session, Command::kKeepAside, {number});
+}
+
+// The mutex is held.
+void forget_overwritten(Contents& contents, uint64_t start, uint64_t end) {
+  const auto is_hit = [&](const auto& each) { return each.start < end && start < each.end; };
+  auto& uploads = contents.uploads;
+  uploads.erase(std::remove_if(uploads.begin(), uploads.end(), is_hit), uploads.end());
 }
 
 bool has_uploads(const Extent& extent) {
@@ -77,7 +92,43 @@ void keep_for(Remote& weight, const Extent& source) {
   if (!may_keep(weight, std::min(source.end - source.start, uint64_t{weight.size_bytes}))) return;
   const auto whole = want(source);
   lock.unlock();
-  for (const auto& upload : whole) send_keep(*source.remote, upload.start, upload.end);
+  for (const auto& upload : whole) send_keep(*source.remote, upload);
+}
+
+// Adds the numbers of the uploads that lie whole in this tensor.
+void set_aside(const at::Tensor& source, std::vector<uint64_t>& numbers) {
+  static uint64_t last_number = 0;
+  const Extent from = extent_of(source);
+  if (!has_uploads(from) || !source.is_non_overlapping_and_dense()) return;
+  std::vector<Contents::Upload> added;
+  std::unique_lock lock(process_mutex());
+  for (Contents::Upload& each : from.remote->contents->uploads) {
+    if (each.start < from.start || each.end > from.end) continue;
+    if (each.aside.empty()) {
+      each.aside.push_back(++last_number);
+      added.push_back(each);
+    }
+    numbers.insert(numbers.end(), each.aside.begin(), each.aside.end());
+  }
+  lock.unlock();
+  for (const auto& each : added)
+    tell(from.remote->session, Command::kSetAside,
+         {each.aside[0], from.remote->slot, each.start, each.end - each.start});
+}
+
+template <typename Visit>
+void for_tensors(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) visit(value.toTensor());
+  if (!value.isList()) return;
+  for (const c10::IValue& item : value.toListRef())
+    if (item.isTensor()) visit(item.toTensor());
+}
+
+void note_written(const at::Tensor& tensor) {
+  const Extent extent = extent_of(tensor);
+  const std::lock_guard lock(process_mutex());
+  if (extent.remote && extent.remote->contents)
+    forget_overwritten(*extent.remote->contents, extent.start, extent.end);
 }
 
 }  // namespace
@@ -111,15 +162,12 @@ void note_upload(Remote& remote, uint64_t offset, uint64_t size) {
   Contents& contents = contents_of(remote);
   const uint64_t end = offset + size;
   auto& uploads = contents.uploads;
-  const auto is_overwritten = [&](const auto& each) {
-    return each.start < end && offset < each.end;
-  };
-  uploads.erase(std::remove_if(uploads.begin(), uploads.end(), is_overwritten), uploads.end());
+  forget_overwritten(contents, offset, end);
   if (!contents.weights.covers(offset, end)) {
-    if (uploads.size() < kMaxUploads) uploads.push_back({offset, end, {}});
+    if (uploads.size() < kMaxUploads) uploads.push_back({offset, end});
   } else if (may_keep(remote, size)) {
     lock.unlock();
-    send_keep(remote, offset, end);
+    send_keep(remote, {offset, end});
   }
 }
 
@@ -141,6 +189,32 @@ void note_weight(const at::Tensor& tensor) {
   contents_of(*extent.remote).weights.add(extent.start, extent.end);
   lock.unlock();
   if (has_uploads(extent)) keep_for(*extent.remote, extent);
+}
+
+void note_new_parameter(const at::Tensor& tensor) {
+  if (Session* session = Session::if_open(); session && session->cache())
+    session->loading_calls = kLoadingCalls;
+  note_weight(tensor);
+}
+
+void note_call(Session& session, const Signature& signature, c10::ArrayRef<c10::IValue> arguments,
+               c10::ArrayRef<c10::IValue> results) {
+  const std::string& name = signature.name;
+  const bool converts = signature.is_copy || name == "aten::_to_copy" || name == "aten::clone" ||
+                        name == "aten::cat" || name == "aten::stack";
+  std::vector<uint64_t> numbers;
+  if (converts)
+    for_tensors(arguments[signature.is_copy], [&](const auto& each) { set_aside(each, numbers); });
+  for (size_t i = 0; i < arguments.size(); ++i)
+    if (signature.parameters[i].is_written) for_tensors(arguments[i], note_written);
+  if (!numbers.empty() && results[0].isTensor()) {
+    const Extent to = extent_of(results[0].toTensor());
+    const std::lock_guard lock(process_mutex());
+    if (to.remote && contents_of(*to.remote).uploads.size() < kMaxUploads)
+      to.remote->contents->uploads.push_back({to.start, to.end, {}, std::move(numbers), true});
+  } else if (--session.loading_calls == 0) {
+    tell(session, Command::kDropAside, {});
+  }
 }
 
 void note_new_buffer(const at::Tensor& next, const at::Tensor& last) {

@@ -23,18 +23,12 @@ class Packer {
   void nil() { byte(0xc0); }
   void boolean(bool value) { byte(value ? 0xc3 : 0xc2); }
 
-  void natural(uint64_t value) {
-    if (value < 0x80) return byte(value);
-    if (value <= 0xff) return big_endian<uint8_t>(0xcc, value);
-    if (value <= 0xffff) return big_endian<uint16_t>(0xcd, value);
-    if (value <= 0xffffffff) return big_endian<uint32_t>(0xce, value);
-    big_endian<uint64_t>(0xcf, value);
+  C10_ALWAYS_INLINE void natural(uint64_t value) {
+    value < 0x80 ? byte(value) : wide_natural(value);
   }
 
-  void integer(int64_t value) {
-    if (value >= 0) return natural(value);
-    if (value >= -32) return byte(value);
-    big_endian<uint64_t>(0xd3, value);
+  C10_ALWAYS_INLINE void integer(int64_t value) {
+    value >= 0 ? natural(value) : negative_integer(value);
   }
 
   void real(double value) {
@@ -70,10 +64,8 @@ class Packer {
     raw(value);
   }
 
-  void array(size_t length) {
-    if (length < 16) return byte(0x90 | length);
-    if (length <= 0xffff) return big_endian<uint16_t>(0xdc, length);
-    big_endian<uint32_t>(0xdd, length);
+  C10_ALWAYS_INLINE void array(size_t length) {
+    length < 16 ? byte(0x90 | length) : long_array(length);
   }
 
   void integers(c10::IntArrayRef values) {
@@ -83,7 +75,7 @@ class Packer {
 
   // Starts a record. The caller then writes its fields.
   template <typename Tag, typename = std::enable_if_t<std::is_enum_v<Tag>>>
-  void record(Tag tag, size_t fields) {
+  C10_ALWAYS_INLINE void record(Tag tag, size_t fields) {
     array(fields + 1);
     byte(static_cast<uint8_t>(tag));
   }
@@ -96,7 +88,30 @@ class Packer {
     return bits;
   }
 
-  void byte(uint8_t value) { bytes_.push_back(static_cast<char>(value)); }
+  // A call packs dozens of single bytes, and a function call for each would be most of that work.
+  C10_ALWAYS_INLINE void byte(uint8_t value) {
+    const size_t size = bytes_.size();
+    if (C10_UNLIKELY(size == bytes_.capacity())) grow();
+    bytes_.set_size(size + 1);
+    bytes_.data()[size] = static_cast<char>(value);
+  }
+
+  C10_NOINLINE void grow() { bytes_.reserve(2 * bytes_.capacity()); }
+
+  void wide_natural(uint64_t value) {
+    if (value <= 0xff) return big_endian<uint8_t>(0xcc, value);
+    if (value <= 0xffff) return big_endian<uint16_t>(0xcd, value);
+    if (value <= 0xffffffff) return big_endian<uint32_t>(0xce, value);
+    big_endian<uint64_t>(0xcf, value);
+  }
+
+  void negative_integer(int64_t value) {
+    value >= -32 ? byte(value) : big_endian<uint64_t>(0xd3, value);
+  }
+
+  void long_array(size_t length) {
+    length <= 0xffff ? big_endian<uint16_t>(0xdc, length) : big_endian<uint32_t>(0xdd, length);
+  }
 
   template <typename Word>
   void big_endian(uint8_t marker, uint64_t value) {

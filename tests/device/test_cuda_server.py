@@ -11,6 +11,8 @@ from torch import nn
 
 import rgpu
 import rig
+from outboard.diagnose.watch import stacks
+from outboard.diagnose.watch.width import Width
 
 PROGRAM = Path(__file__).with_name("cuda_choices.py")
 pytestmark = pytest.mark.cuda_server
@@ -138,3 +140,10 @@ def test_a_device_side_assert_ends_the_session_with_its_text_whatever_meets_it(o
     rgpu.reset()
     assert torch.ones(1).to("rgpu").item() == 1
     assert own_server.log().count("printed") == 1 and "Traceback" not in own_server.log()
+
+
+@pytest.mark.two_devices
+def test_watch_learns_how_many_gpus_a_native_program_has_used(tmp_path):
+    source = "import torch; [torch.ones(1, device=f'cuda:{n}') for n in range(2)]; exit(1)"
+    rig.python(source, **stacks.variables_for(tmp_path))
+    assert Width(tmp_path).finish(b"") == 2

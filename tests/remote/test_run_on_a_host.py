@@ -160,6 +160,11 @@ def test_an_upgrade_leaves_a_running_session_alone_until_it_has_ended(deployed):
     assert [server["pid"] == old["pid"] for server in status(deployed)] == [False]
 
 
+def test_a_server_whose_socket_was_cleaned_away_is_replaced(deployed):
+    os.unlink(deployed.deploy().stdout.split()[1].removeprefix("unix:"))
+    assert rig.output_of(deployed.run(SUM)) == "2.0" and len(status(deployed)) == 1
+
+
 def test_doctor_tests_a_host_and_deploys_nothing(deployed, host):
     def checks(where):
         done = rig.run([*rig.OUTBOARD, "doctor", "--json", "--host", "127.0.0.1", *where.flags()])

@@ -196,9 +196,10 @@ def _start(login: Login, target: Target, name: str, say: Say, force: bool) -> Se
         if other.name == name or other.port == target.remote_port
     ]
     for other in in_the_way:
-        if other.is_ready and other.is_in_use and not (force and _is_rival(other, target)):
+        is_in_use = other.sessions or (other.is_ready and other.is_held)
+        if is_in_use and not (force and _is_rival(other, target)):
             raise CannotDeploy(
-                f"The server at {other.address} would have to be replaced, and it is in use, "
+                f"The server, process {other.pid}, would have to be replaced, and it is in use, "
                 f"with {other.sessions} session(s).",
                 "Wait for them, or end them with `outboard deploy --force`."
                 if _is_rival(other, target)

@@ -86,6 +86,8 @@ def survey() -> dict[str, Any]:
             parents.count(record["pid"]),
             _is_held(record["name"]),
         )
+        if not os.path.exists(record.get("socket", "/")):  # A cleaner of /tmp has taken it.
+            record["socket"] = None
         record["has_tcp_client"] = bool(record["port"]) and record["port"] in _connected_ports()
     return {
         "servers": servers,

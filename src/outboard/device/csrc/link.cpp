@@ -21,6 +21,8 @@ namespace {
 constexpr size_t kFirstBatchCommands = 4;
 constexpr size_t kMaxBatchCommands = 64;
 constexpr size_t kMaxBatchBytes = 64 << 10;
+// With the server near, waking the link's thread and then this one takes longer than the reply.
+constexpr std::chrono::microseconds kSpin{1000};
 // How far the client may run ahead. The server acknowledges well before either is reached.
 constexpr size_t kMaxHeldBytes = 32 << 20;
 constexpr size_t kMaxHeldCommands = 1 << 16;
@@ -327,6 +329,15 @@ bool Link::wait_until(Lock& lock, Clock::time_point deadline, Ready ready) {
     {
       const WithoutGil others_run;
       Lock inner(mutex_);
+      if (may_spin && shortest_wait_.count() && shortest_wait_ < kSpin / 2) {
+        const auto until = Clock::now() + kSpin;
+        while (!ready() && !ended_ && socket_ >= 0 && Clock::now() < until) {
+          read_some();
+          inner.unlock();
+          std::this_thread::yield();
+          inner.lock();
+        }
+      }
       woken = changed_.wait_for(inner, kSignalCheckInterval, [&] { return ready() || ended_; });
     }
     if (!woken) check_signals();

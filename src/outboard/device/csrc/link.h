@@ -61,6 +61,10 @@ class Link {
   // It writes a byte to `alarm` at each break, and closes that when it ends.
   Link(int socket, int alarm, uint64_t budget_bytes);
 
+  // Whether a thread that waits may read the socket for a moment before it sleeps. That is not for
+  // a CPU server, whose kernels may need the core.
+  std::atomic<bool> may_spin{false};
+
   // These wait for room, and throw when the link has ended.
   void send(std::string_view command, Site site);
   // `command` announces it. If this throws, the slot is left with no value. Returns whether the

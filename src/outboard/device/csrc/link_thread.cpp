@@ -51,6 +51,7 @@ void Link::serve() {
     if (socket_ >= 0) silence_ += elapsed;
     if (starved_for_) *starved_for_ += elapsed;
     last_look = now;
+    if (watched[0].fd != socket_) watched[0].revents = 0;  // A thread that waits has closed it.
     if (watched[0].revents & ~POLLOUT) read_some();
     if (watched[0].revents & POLLOUT) write_some();
     if (silence_ > kMissedHeartbeats * kHeartbeat) disconnect("it went silent");

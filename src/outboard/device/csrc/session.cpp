@@ -52,6 +52,7 @@ Session* Session::if_open() { return open_session; }
 
 Session::Session(Link& link, int devices, bool is_cuda, bool is_blocking)
     : is_cuda(is_cuda), link_(link), is_blocking_(is_blocking) {
+  link.may_spin = is_cuda;
   for (int index = 0; index < std::min(devices, kMaxDevices); ++index)
     memory_.emplace_back(*this, index);
 }

@@ -1,7 +1,6 @@
 import contextlib
 import json
 import os
-import shutil
 import subprocess
 import sys
 
@@ -270,7 +269,8 @@ def test_doctor_starts_itself_on_the_nodes_of_a_job(slurm):
 @pytest.mark.parametrize("mpiexec", ["mpiexec.openmpi", "mpiexec.mpich"])
 def test_mpi_takes_none_of_a_programs_words_for_its_own(node, mpiexec, tmp_path):
     network.needs(mpiexec)
-    (tmp_path / "mpiexec").symlink_to(shutil.which(mpiexec))
+    (tmp_path / "mpiexec").write_text(f'#!/bin/sh\nexec {mpiexec} "$@"')
+    (tmp_path / "mpiexec").chmod(0o755)
     (tmp_path / "nodes").write_text("localhost\n127.0.0.1\n")
     odd = [":", "--mca", "a", "b", "", "-n", "2", "{{id}} '", "--"]
     done = node.run(

@@ -15,6 +15,11 @@ MAX_OVERRULED = 4096
 _ONLY_THE_CPU_LACKS = re.compile(
     rb"not implemented for '(Half|BFloat16|ComplexHalf|Float8\w+)'|not supported on CPU"
 )
+# The first three are about the trial's made-up values. Every server counts integers with histc.
+_NO_MISTAKE = re.compile(
+    rb"not positive-definite|allocated size does not match|lengths along axis to sum"
+    rb"""|"histogram_cpu" not implemented for '(Byte|Char|Short|Int|Long)'"""
+)
 _NUMBERS = re.compile(rb"\d+")
 
 
@@ -33,7 +38,9 @@ class Doubts:
         dtypes = frozenset(plans.DTYPE_NAMES[t.dtype] for t in plans.layouts_in(arguments))
         first = next(plans.layouts_in(arguments), None)
         is_lacking = first is not None and plans.DTYPE_NAMES[first.dtype] in lacking
-        if self._is_cuda and _ONLY_THE_CPU_LACKS.search(objection):
+        if _NO_MISTAKE.search(objection) or (
+            self._is_cuda and _ONLY_THE_CPU_LACKS.search(objection)
+        ):
             objection = b""
         doubt = traits.name, dtypes, _NUMBERS.sub(b"", objection)
         return doubt if (objection or is_lacking) and doubt not in self._overruled else None

@@ -32,13 +32,18 @@ words = st.sampled_from([*ODD, "--json", "--wait", "--", "-m", "{{id}}", "*", "\
 )
 
 
+def cases(*names):
+    """Those that start torchrun take some seconds for each program."""
+    return [pytest.param(n, marks=[pytest.mark.slow] * (n in ("launch", "job"))) for n in names]
+
+
 def call(command, machine, **how):
     variables = rig.environment(**machine.variables)
     how = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "input": b"", **how}
     return subprocess.run(command, cwd=machine.folder, env=variables, timeout=rig.PATIENCE, **how)
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.parametrize("name", cases(*WRAPPERS))
 @settings(max_examples=12 if rig.IS_FULL else 1)
 @given(arguments=st.lists(words, max_size=6), data=st.binary())
 @example(arguments=ODD, data=b"\xff\r\n" * 9999)
@@ -61,7 +66,7 @@ def test_a_program_gets_the_same_arguments_input_and_output(name, machine, serve
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
-@pytest.mark.parametrize("name", ["watch", "retry", "launch"])
+@pytest.mark.parametrize("name", cases("watch", "retry", "launch"))
 @pytest.mark.parametrize("source", ["print('row')", "while True: print('row')"])
 def test_output_that_cannot_be_written_fails(name, source, machine):
     (machine.folder / "rows.py").write_text(source)
@@ -70,7 +75,7 @@ def test_output_that_cannot_be_written_fails(name, source, machine):
     assert done.returncode != 0 and b"No space left" in done.stderr
 
 
-@pytest.mark.parametrize("name", ["watch", "launch"])
+@pytest.mark.parametrize("name", cases("watch", "launch"))
 def test_a_save_in_the_background_goes_on_and_can_print(name, machine):
     (machine.folder / "train.py").write_text(
         "import subprocess\n"

@@ -272,9 +272,11 @@ def test_mpi_takes_none_of_a_programs_words_for_its_own(node, mpiexec, tmp_path)
     (tmp_path / "mpiexec").write_text(f'#!/bin/sh\nexec {mpiexec} "$@"')
     (tmp_path / "mpiexec").chmod(0o755)
     (tmp_path / "nodes").write_text("localhost\n127.0.0.1\n")
+    # MPICH's launcher dies if rank 0 has gone before it can pass on the end of the input.
+    show = '[ "$PMI_RANK" != 0 ] || cat; printf "%s|" "$@"'
     odd = [":", "--mca", "a", "b", "", "-n", "2", "{{id}} '", "--"]
     done = node.run(
-        *(*rig.OUTBOARD, "launch", "printf", "%s|", *odd),
+        *(*rig.OUTBOARD, "launch", "sh", "-c", show, "sh", *odd),
         PATH=f"{tmp_path}:{os.environ['PATH']}",
         PBS_JOBID="1.pbs",
         PBS_NODEFILE=tmp_path / "nodes",

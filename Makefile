@@ -53,13 +53,13 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/lint-imports
 
 docs: $(VENV)/.installed
-	$(BIN)/python -m outboard.diagnose.page > docs/troubleshooting.md
+	$(BIN)/python -m outboard.explain.page > docs/troubleshooting.md
 	$(BIN)/python -m outboard.shim.page > docs/shim-calls.md
 
 mispredicted: $(VENV)/.installed-dev
 	TEST_FULL=1 $(BIN)/python tests/find_mispredictions.py
 	TEST_FULL=1 $(MAKE) on-stand-in ARGS=tests/find_mispredictions.py
-	$(BIN)/ruff format src/outboard/server/mispredicted.py
+	$(BIN)/ruff format src/outboard/server/backends/mispredicted.py
 
 benchmark: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python -m pip install --quiet transformers matplotlib

@@ -11,9 +11,9 @@ from tables import print_row, spread
 
 from outboard.gpus import survey
 from outboard.gpus.records import Gpu, Machine
-from outboard.host import policy, protocol
-from outboard.host.broker import Broker, Caller
-from outboard.host.store import Store
+from outboard.leases import policy, protocol
+from outboard.leases.broker import Broker, Caller
+from outboard.leases.store import Store
 
 HISTORIES, ROUNDS = (100, 100_000), 21
 _COPY = """

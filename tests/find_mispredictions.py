@@ -1,4 +1,4 @@
-"""Add to `server/mispredicted.py` what the operator database shows on TEST_DEVICE.
+"""Add to `server/backends/mispredicted.py` what the operator database shows on TEST_DEVICE.
 
 Entries that other releases of torch have shown are kept. To start afresh, empty its tables.
 """
@@ -17,16 +17,18 @@ import torch
 import operator_database
 import rgpu
 import rig
-from outboard.device import corrections, doubts, session
+from outboard.device import session
 from outboard.device.core import core
-from outboard.server import catalog, mispredicted
+from outboard.device.session import corrections, expected_failures
+from outboard.server.backends import mispredicted
+from outboard.server.operations import catalog
 from outboard.wire import plans
 
 HEAD = '''"""Where PyTorch's operator database shows a device to differ from what is expected.
 
 CPU and CUDA have the operations whose results are not as predicted, and for which inputs, for
-device/corrections.py. LACKING_ON_CUDA has the dtypes that only a CPU takes, for device/doubts.py.
-`make mispredicted` writes this file.
+device/session/corrections.py. LACKING_ON_CUDA has the dtypes that only a CPU takes, for
+device/session/expected_failures.py. `make mispredicted` writes this file.
 """
 
 '''
@@ -81,7 +83,7 @@ class Refusals:
 
     def about(self, traits, arguments, objection):
         layouts = list(plans.layouts_in(arguments))
-        is_allowed = not objection or doubts._ONLY_THE_CPU_LACKS.search(objection)
+        is_allowed = not objection or expected_failures._ONLY_THE_CPU_LACKS.search(objection)
         if is_allowed and layouts and all(layout.numel for layout in layouts):
             self.allowed[traits.name] = traits.base_name, plans.DTYPE_NAMES[layouts[0].dtype]
 

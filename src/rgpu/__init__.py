@@ -3,11 +3,11 @@
 from typing import Any as _Any
 
 from outboard.device import session as _session
-from outboard.device import stats as _stats
 from outboard.device.compiling import compile_backend
 from outboard.device.core import core as _core
-from outboard.device.hosts import connect
 from outboard.device.register import register_device as _register_device
+from outboard.device.session import stats as _stats
+from outboard.device.session.connect import connect
 from outboard.errors import RemoteError, SessionLost
 
 __all__ = ["RemoteError", "SessionLost", "compile_backend", "connect", "reset", "stats"]

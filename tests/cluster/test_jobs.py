@@ -7,12 +7,11 @@ import pytest
 
 import network
 import rig
-from outboard.cluster import sites
-from outboard.cluster.jobs import queue
-from outboard.cluster.jobs.checking import check_script
-from outboard.cluster.jobs.reading import read_script
-from outboard.durations import parse_duration
 from outboard.errors import BadSetting
+from outboard.schedulers import queue, sites
+from outboard.schedulers.checking import check_script
+from outboard.schedulers.reading import read_script
+from outboard.units import parse_duration
 
 SLURM = (
     "#!/bin/bash -l\n#SBATCH -N 2 --gres=gpu:a100:4\n#SBATCH --ntasks-per-node 4\nmodule load "

@@ -108,7 +108,8 @@ def test_two_nodes_meet_past_a_busy_port_and_a_missing_rank_is_named(pair, scrip
 
     script.with_name("nodes").write_text("alpha\nbeta\ngamma\n")
     squat = (
-        "from outboard.cluster.meeting import *; s = listen('', candidates(key_of('2 '))[0]); "
+        "from outboard.cluster.rendezvous.master import *; "
+        "s = listen('', candidates(key_of('2 '))[0]); "
         "print(flush=True); time.sleep(99)"
     )
     with pair[0].start(sys.executable, "-c", squat) as squatter:

@@ -6,9 +6,11 @@ import pytest
 import torch.distributed as dist
 
 import rig
-from outboard.cluster import launchers, launching, meeting, schedulers, sites
-from outboard.cluster.checkin import Arrival, CheckIn
+from outboard.cluster import launchers, launching
+from outboard.cluster.rendezvous import master
+from outboard.cluster.rendezvous.check_in import Arrival, CheckIn
 from outboard.errors import BadSetting, CannotMeet
+from outboard.schedulers import allocations, sites
 
 STEP = (
     "SLURM_JOB_ID=7 SLURM_STEP_ID=0 SLURM_PROCID=6 SLURM_STEP_NUM_TASKS=7 SLURM_NTASKS=16 "
@@ -92,18 +94,18 @@ def test_variables_that_make_no_sense_are_named(variables, text, words):
 
 
 def test_host_lists():
-    assert schedulers.expand_hosts("a[08-10,15],b[1-2]n[3-4],c") == (
+    assert allocations.expand_hosts("a[08-10,15],b[1-2]n[3-4],c") == (
         *("a08", "a09", "a10", "a15"),
         *("b1n3", "b1n4", "b2n3", "b2n4", "c"),
     )
     for text in ("a[1-", "a[x]", "a[1-999999999]"):
         with pytest.raises(BadSetting):
-            schedulers.expand_hosts(text)
+            allocations.expand_hosts(text)
 
 
 def test_the_masters_address(variables):
     def address(text, site=None):
-        return meeting.master_address(launchers.find_place(variables(text)), variables(text), site)
+        return master.master_address(launchers.find_place(variables(text)), variables(text), site)
 
     pals, fast = (
         "PBS PALS_RANKID=0 PALS_LOCAL_SIZE=2",

@@ -8,7 +8,8 @@ import msgspec
 import torch
 
 from outboard.cli.main import main
-from outboard.server import choices, probe
+from outboard.server.commands import choices
+from outboard.server.listener import probe
 
 aten = torch.ops.aten
 library = torch.library.Library("aten", "IMPL")

@@ -74,9 +74,9 @@ def test_a_malformed_address():
 def test_another_torch_is_refused_unless_allowed():
     source = """
         import torch, rgpu
-        from outboard.device import operations
+        from outboard.device.planning import traits
         x = torch.ones(2).to("rgpu")
-        operations.schema_digest = lambda schema: 0  # As if the next operation had changed.
+        traits.schema_digest = lambda schema: 0  # As if the next operation had changed.
         try:
             x.flip(0).cpu()
         except NotImplementedError as error:

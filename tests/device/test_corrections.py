@@ -8,7 +8,7 @@ import rgpu
 import rig
 
 UNLISTED = (
-    "from outboard.server import probe;"
+    "from outboard.server.listener import probe;"
     "probe.MISPREDICTED_ON_CPU.clear(); probe.MISPREDICTED_ON_CUDA.clear()"
 )
 

@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from outboard.device import operations, prediction
-from outboard.server.probe import MISPREDICTED_ON_CUDA
+from outboard.device.planning import prediction
+from outboard.device.planning.traits import remote_operations, traits_of
+from outboard.server.listener.probe import MISPREDICTED_ON_CUDA
 from outboard.wire import plans
 from rig import ROOT
 
@@ -27,11 +28,11 @@ def argument_of(value):
 
 
 def recorded_calls():
-    sent = {name for name, _ in operations.remote_operations()}
+    sent = {name for name, _ in remote_operations()}
     for line in (ROOT / "tests/data/cuda-layouts.jsonl").read_text().splitlines():
         row = json.loads(line)
         name = row["op"].replace(".", "::", 1).removesuffix(".default")
-        if name in sent and operations.traits_of(name).base_name not in MISPREDICTED_ON_CUDA:
+        if name in sent and traits_of(name).base_name not in MISPREDICTED_ON_CUDA:
             yield pytest.param(name, row, id=f"{row['workload']}-{name}")
 
 
@@ -43,7 +44,7 @@ def significant(layout):
 
 @pytest.mark.parametrize(("name", "row"), list(recorded_calls()))
 def test_what_is_not_asked_of_a_cuda_server_is_predicted_right(name, row):
-    traits = operations.traits_of(name)
+    traits = traits_of(name)
     values = [
         row["args"][position]
         if position < len(row["args"])

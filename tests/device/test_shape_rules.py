@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rig
-from outboard.device import prediction
-from outboard.device.layouts import layout_of
-from outboard.device.operations import traits_of
-from outboard.device.shape_rules import RULES
+from outboard.device.planning import prediction
+from outboard.device.planning.layouts import layout_of
+from outboard.device.planning.shape_rules import RULES
+from outboard.device.planning.traits import traits_of
 from outboard.wire import plans
 
 

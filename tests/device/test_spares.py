@@ -6,8 +6,8 @@ import torch
 import late
 import rgpu
 import rig
-from outboard.server.plan import CALLS_BEFORE_REUSE
-from outboard.server.spares import MAX_SPARE_BYTES, MAX_TOTAL_BYTES
+from outboard.server.executor.plan import CALLS_BEFORE_REUSE
+from outboard.server.memory.spares import MAX_SPARE_BYTES, MAX_TOTAL_BYTES
 
 CALLS = range(3 * CALLS_BEFORE_REUSE)
 

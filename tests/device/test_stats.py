@@ -9,7 +9,7 @@ from torch import nn
 
 import rgpu
 import rig
-from outboard.device.verdict import judge
+from outboard.device.session.bottleneck import judge
 from proxy import Proxy
 
 QUIET = {

@@ -9,7 +9,7 @@ from torch import nn
 
 import rgpu
 import rig
-from outboard.server import uploads
+from outboard.server.memory import upload_cache
 from outboard.wire.caching import key_of
 from proxy import Proxy
 
@@ -235,7 +235,7 @@ def test_unused_entries_expire(send, caching):
     send(old)
     (entry,) = caching.entries()
     send(recent)
-    os.utime(entry, (0, time.time() - uploads.MAX_UNUSED_SECONDS - 60))
+    os.utime(entry, (0, time.time() - upload_cache.MAX_UNUSED_SECONDS - 60))
     assert send(recent) < 0.01 and not entry.exists()
 
 
@@ -253,7 +253,7 @@ def test_a_new_server_expires_the_caches_of_other_tokens_and_nothing_else(tmp_pa
 
 
 def fill_together(folder, limit_bytes):
-    sessions = [uploads.UploadCache(folder, limit_bytes) for _ in range(8)]
+    sessions = [upload_cache.UploadCache(folder, limit_bytes) for _ in range(8)]
     for each in sessions * 12:
         each.keep(os.urandom(MEGABYTE))
     return sum(entry.stat().st_size for entry in folder.iterdir())
@@ -264,9 +264,9 @@ def test_the_limit_holds_for_all_sessions_together(tmp_path):
 
 
 def test_the_disks_reserve_holds_for_all_sessions_together(tmp_path):
-    with rig.small_disk(tmp_path, uploads.MIN_FREE_BYTES + 10 * MEGABYTE):
+    with rig.small_disk(tmp_path, upload_cache.MIN_FREE_BYTES + 10 * MEGABYTE):
         assert fill_together(tmp_path / "outboard/uploads/x", 1 << 30) >= 9 * MEGABYTE
-        assert shutil.disk_usage(tmp_path).free >= uploads.MIN_FREE_BYTES
+        assert shutil.disk_usage(tmp_path).free >= upload_cache.MIN_FREE_BYTES
 
 
 @pytest.mark.parametrize("size", [1024, 4097, MEGABYTE + 3, MEGABYTE + 9])

@@ -10,10 +10,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rig
-from outboard.diagnose.causes import CAUSES, GROUPS
-from outboard.diagnose.explain import conclude, explain_files, explain_text
-from outboard.diagnose.page import page
-from outboard.diagnose.scanner import CONTEXT_BYTES, STRETCH_BYTES, Findings, Scanner
+from outboard.explain.causes import CAUSES, GROUPS
+from outboard.explain.explanations import conclude, explain_files, explain_text
+from outboard.explain.page import page
+from outboard.explain.scanner import CONTEXT_BYTES, STRETCH_BYTES, Findings, Scanner
 
 RECORDED = rig.ROOT / "tests/data/logs"
 _PARTS = re.split(r"(?m)^@@ (\S+)\n", (rig.ROOT / "tests/diagnose/written_logs.txt").read_text())

@@ -9,9 +9,9 @@ import pytest
 
 import rig
 from outboard import settings
-from outboard.diagnose.explain import explain_files
 from outboard.diagnose.report import quoting
 from outboard.diagnose.report.masking import HIDDEN, mask
+from outboard.explain.explanations import explain_files
 
 FRAME = 'Traceback (most recent call last):\n  File "train.py", line 9, in main\n'
 # In each, @ is a password that is made of words, so only its place can give it away.

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rig
-from outboard.server import choices
+from outboard.server.commands import choices
 from outboard.wire import messages
 from outboard.wire.plans import Layout
 

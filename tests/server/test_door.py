@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import rig
-from outboard.server import listener
+from outboard.server.listener import accept
 from outboard.wire import frames, handshake, messages, proof
 from outboard.wire.frames import Kind
 from outboard.wire.handshake import Hello, Refusal, Resume, Welcome
@@ -102,7 +102,7 @@ def test_a_recorded_handshake_has_no_token_and_opens_nothing(server, bystander):
 
 def test_idle_connections_cannot_keep_a_client_out(server, bystander):
     with contextlib.ExitStack() as crowd:
-        for _ in range(listener.MAX_HANDSHAKES + 20):
+        for _ in range(accept.MAX_HANDSHAKES + 20):
             crowd.enter_context(socket.create_connection(("127.0.0.1", server.port)))
         assert Client(server).synchronize() == messages.Done()
 

@@ -6,8 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from outboard.errors import ProtocolError
-from outboard.server.cpu import CpuBackend
-from outboard.server.executor import Executor
+from outboard.server.backends.cpu import CpuBackend
+from outboard.server.executor.executor import Executor
 from outboard.wire import messages, plans
 from outboard.wire.frames import Kind
 from outboard.wire.plans import Layout

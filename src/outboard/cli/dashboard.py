@@ -15,9 +15,9 @@ from rich.text import Text
 from outboard.cli.host import public
 from outboard.cli.lease import describe
 from outboard.cli.output import AsJson, show_json
-from outboard.durations import duration_text
 from outboard.errors import HostUnavailable, printable
-from outboard.host import client, protocol
+from outboard.leases import client, protocol
+from outboard.units import duration_text
 
 HISTORY = 12
 REFRESH_SECONDS = 1.0

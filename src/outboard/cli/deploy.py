@@ -6,9 +6,18 @@ from typing import Annotated
 
 import typer
 
-from outboard.cli import hosts
 from outboard.cli.output import say
 from outboard.cli.serve import DEVICE_HELP, TEST_MODE, check_device
+from outboard.cli.ssh_options import (
+    Identity,
+    IndexUrl,
+    RemotePort,
+    RemotePython,
+    SshOptions,
+    SshPort,
+    Timeout,
+    target_of,
+)
 from outboard.errors import CannotDeploy, OutboardError, printable
 from outboard.remote import deployment
 from outboard.remote.ssh import Login
@@ -19,13 +28,13 @@ from outboard.remote.tunnel import Tunnel
 def deploy(
     host: Annotated[str, typer.Argument(metavar="HOST", help="As you would give it to ssh.")],
     device: Annotated[str | None, typer.Option(callback=check_device, help=DEVICE_HELP)] = None,
-    ssh_port: hosts.SshPort = None,
-    identity: hosts.Identity = None,
-    ssh_options: hosts.SshOptions = None,
-    remote_port: hosts.RemotePort = None,
-    remote_python: hosts.RemotePython = None,
-    index_url: hosts.IndexUrl = None,
-    timeout: hosts.Timeout = None,
+    ssh_port: SshPort = None,
+    identity: Identity = None,
+    ssh_options: SshOptions = None,
+    remote_port: RemotePort = None,
+    remote_python: RemotePython = None,
+    index_url: IndexUrl = None,
+    timeout: Timeout = None,
     cache_gb: Annotated[
         float | None,
         typer.Option(min=0, max=1e6, help="The size of the upload cache. It starts at 20."),
@@ -48,7 +57,7 @@ def deploy(
         raise typer.BadParameter("give only one of --status, --logs, --stop and --remove.")
     if as_json and not status:
         raise typer.BadParameter("--json goes with --status.")
-    target = hosts.target_of(
+    target = target_of(
         host,
         ssh_port,
         identity,

@@ -11,15 +11,16 @@ from typing import Annotated
 import typer
 
 from outboard import settings
-from outboard.cli import hosts
 from outboard.cli.output import AsJson, numbered, say, show, show_json
-from outboard.cli.wrap import run_program
-from outboard.cluster import launchers, launching, schedulers, sites
-from outboard.diagnose.causes import CAUSES
+from outboard.cli.ssh_options import Identity, RemotePython, SshOptions, SshPort, target_of
+from outboard.cluster import launchers, launching
 from outboard.diagnose.doctor import local, nodes, paths, remote, teams
 from outboard.diagnose.doctor.checks import Check, failed, verdict_on
-from outboard.diagnose.explain import explain_text
 from outboard.errors import CannotMeet
+from outboard.explain.causes import CAUSES
+from outboard.explain.explanations import explain_text
+from outboard.process.foreground import run_program
+from outboard.schedulers import allocations, sites
 
 _MEETING_SECONDS = 60
 
@@ -36,14 +37,14 @@ def doctor(
         str | None,
         typer.Option("--hosts", metavar="A,B", help="With --distributed: reach these by ssh."),
     ] = None,
-    remote_python: hosts.RemotePython = None,
+    remote_python: RemotePython = None,
     timeout: Annotated[
         float | None,
         typer.Option(min=0.1, max=3600, metavar="SECONDS", help="The time limit of each check."),
     ] = None,
-    ssh_port: hosts.SshPort = None,
-    identity: hosts.Identity = None,
-    ssh_options: hosts.SshOptions = None,
+    ssh_port: SshPort = None,
+    identity: Identity = None,
+    ssh_options: SshOptions = None,
     as_json: AsJson = False,
 ) -> None:
     """Test the GPU setup, and say what to mend. The exit code is 1 if a check fails."""
@@ -53,15 +54,15 @@ def doctor(
                 "--host is a remote GPU, and --hosts the nodes of a job. Give one."
             )
         how = ssh_port, identity, tuple(ssh_options or ()), timeout
-        names = schedulers.expand_hosts(node_names or "")
-        targets = [hosts.target_of(name, *how, remote_python=remote_python) for name in names]
+        names = allocations.expand_hosts(node_names or "")
+        targets = [target_of(name, *how, remote_python=remote_python) for name in names]
         if node_names is not None and len(targets) < 2:
             raise typer.BadParameter("--hosts takes two or more, as in node1,node2.")
         checks = teams.over_ssh(targets, timeout, say) if targets else _under_launcher(timeout)
         conclude(checks, "The nodes work together.", as_json)
     theirs: list[Check] = []
     if host is not None:
-        target = hosts.target_of(host, ssh_port, identity, tuple(ssh_options or ()), timeout)
+        target = target_of(host, ssh_port, identity, tuple(ssh_options or ()), timeout)
         theirs = remote.check_host(target, say)
     elif os.environ.get(settings.OPSERVER.name, "").strip():
         theirs = remote.check_configured_server()
@@ -76,7 +77,7 @@ def _under_launcher(seconds: float | None) -> list[Check]:
     """Only rank 0 returns. Outside a launcher, this starts one."""
     place = launchers.find_place(os.environ)
     if place.size == 1:
-        if place.launcher is not launchers.ALONE or len(schedulers.find_job(os.environ).hosts) < 2:
+        if place.launcher is not launchers.ALONE or len(allocations.find_job(os.environ).hosts) < 2:
             raise typer.BadParameter(
                 "run --distributed in a job of several nodes, under your launcher, or with --hosts "
                 "A,B."
@@ -84,7 +85,7 @@ def _under_launcher(seconds: float | None) -> list[Check]:
         again = [sys.executable, "-m", "outboard", *sys.argv[1:]]
         planned = launching.plan(again, None, None, os.environ)
         raise typer.Exit(run_program(planned.command, planned.variables))
-    from outboard.cluster.gathering import gather
+    from outboard.cluster.rendezvous.gather import gather
 
     try:
         met = gather(place, sites.find_site(os.environ), None, seconds or _MEETING_SECONDS)

@@ -7,9 +7,9 @@ from typing import Annotated
 import typer
 
 from outboard.cli.output import AsJson, numbered, say, show, show_json
-from outboard.diagnose.explain import Explanation, explain_files
-from outboard.diagnose.logs import STDIN
 from outboard.errors import BadSetting
+from outboard.explain.explanations import Explanation, explain_files
+from outboard.explain.logs import STDIN
 
 
 def explain(

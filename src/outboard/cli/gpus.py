@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from outboard.cli.output import AsJson, numbered, say, show, show_json
-from outboard.diagnose.causes import CAUSES
+from outboard.explain.causes import CAUSES
 from outboard.gpus import allocation, holders, survey
 from outboard.gpus.records import Gpu, Holder, Machine, size_text
 

@@ -10,8 +10,8 @@ import typer
 from outboard import settings
 from outboard.cli.lease import describe, seconds_of
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.host import client, daemon, protocol
-from outboard.host.workspaces import disagreements
+from outboard.leases import client, daemon, protocol
+from outboard.leases.workspaces import disagreements
 
 host = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Share this host's GPUs among its users."

@@ -10,16 +10,15 @@ import typer
 from outboard.cli import explain
 from outboard.cli.launch import GpusPerNode, Nodes
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.cli.wrap import Program
-from outboard.cluster import sites
-from outboard.cluster.jobs import queue
-from outboard.cluster.jobs.checking import Mistake, check_script
-from outboard.cluster.jobs.reading import read_script
-from outboard.cluster.jobs.request import Request
-from outboard.cluster.jobs.writing import write_script
-from outboard.diagnose.explain import explain_text
-from outboard.durations import parse_duration
 from outboard.errors import BadSetting, SchedulerFailed
+from outboard.explain.explanations import explain_text
+from outboard.process.foreground import Program
+from outboard.schedulers import queue, sites
+from outboard.schedulers.checking import Mistake, check_script
+from outboard.schedulers.reading import read_script
+from outboard.schedulers.request import Request
+from outboard.schedulers.writing import write_script
+from outboard.units import parse_duration
 
 job = typer.Typer(
     no_args_is_help=True,

@@ -8,9 +8,9 @@ import typer
 
 from outboard.cli.output import say, show
 from outboard.cli.watch import run_watched, tell
-from outboard.cli.wrap import Program, command_for
 from outboard.cluster import launching
 from outboard.cluster.launchers import MAX_RANKS
+from outboard.process.foreground import Program, command_for
 
 Nodes = Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, help="How many nodes.")]
 GpusPerNode = Annotated[

@@ -13,14 +13,15 @@ from typing import Annotated, Any
 import typer
 
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.cli.wrap import Program, command_for, run_program
-from outboard.durations import duration_text, parse_duration
 from outboard.errors import BadSetting
 from outboard.gpus import allocation
-from outboard.host import client, protocol, unused
-from outboard.host.protocol import LeaseView, Snapshot
-from outboard.host.upkeep import KILL_SECONDS
+from outboard.leases import client, protocol
+from outboard.leases.protocol import LeaseView, Snapshot
+from outboard.leases.upkeep import KILL_SECONDS
+from outboard.process.foreground import Program, command_for, run_program
 from outboard.remote.agent.base import NOTE
+from outboard.runs import unused
+from outboard.units import duration_text, parse_duration
 
 Wait = Annotated[bool, typer.Option("--wait", help="Queue, if the GPUs are not free.")]
 For = Annotated[str | None, typer.Option("--for", metavar="LENGTH", help="How long, such as 4h.")]

@@ -10,11 +10,11 @@ import typer
 
 from outboard import settings
 from outboard.cli.output import AsJson, numbered, say, show, show_json
-from outboard.cli.wrap import Program, command_for, run_program
 from outboard.diagnose.profile.results import Profile, Sampler, collect
 from outboard.diagnose.profile.shares import KINDS, WARM_UP_STEPS
 from outboard.errors import BadSetting
 from outboard.gpus.records import size_text
+from outboard.process.foreground import Program, command_for, run_program
 
 
 def profile(

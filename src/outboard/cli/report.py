@@ -9,9 +9,9 @@ import typer
 from outboard.cli.explain import read_logs
 from outboard.cli.output import AsJson, say, show, show_json
 from outboard.cli.watch import run_watched
-from outboard.cli.wrap import command_for
 from outboard.diagnose.report.writing import Run, last_failure, write_report
 from outboard.errors import BadSetting
+from outboard.process.foreground import command_for
 
 
 def report(

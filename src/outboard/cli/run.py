@@ -6,10 +6,20 @@ from typing import Annotated
 import typer
 
 from outboard import settings
-from outboard.cli import hosts, servers
 from outboard.cli.output import say
 from outboard.cli.serve import DEVICE_HELP, Devices, Imports, check_device
-from outboard.cli.wrap import Program, command_for, run_program
+from outboard.cli.ssh_options import (
+    Identity,
+    IndexUrl,
+    RemotePort,
+    RemotePython,
+    SshOptions,
+    SshPort,
+    Timeout,
+    target_of,
+)
+from outboard.process.foreground import Program, command_for, run_program
+from outboard.runs import servers
 from outboard.shim import build
 from outboard.wire.plans import MAX_DEVICES
 
@@ -51,13 +61,13 @@ def run(
     wait: Annotated[
         bool, typer.Option("--wait", help="With --host: queue for a lease, if no GPU is free.")
     ] = False,
-    ssh_port: hosts.SshPort = None,
-    identity: hosts.Identity = None,
-    ssh_options: hosts.SshOptions = None,
-    remote_port: hosts.RemotePort = None,
-    remote_python: hosts.RemotePython = None,
-    index_url: hosts.IndexUrl = None,
-    timeout: hosts.Timeout = None,
+    ssh_port: SshPort = None,
+    identity: Identity = None,
+    ssh_options: SshOptions = None,
+    remote_port: RemotePort = None,
+    remote_python: RemotePython = None,
+    index_url: IndexUrl = None,
+    timeout: Timeout = None,
 ) -> None:
     """Run a program whose cuda and rgpu devices are a server's GPU."""
     if local + (server is not None) + (host is not None) not in (1, 1 - shim):
@@ -97,7 +107,7 @@ def run(
     target = None
     if host is not None:
         how = ssh_port, identity, tuple(ssh_options or ()), timeout, device, remote_port
-        target = hosts.target_of(host, *how, remote_python, index_url, gpus=gpus or 1, wait=wait)
+        target = target_of(host, *how, remote_python, index_url, gpus=gpus or 1, wait=wait)
     if shim:
         variables |= build.variables_for(build.build(say))
         way = servers.for_the_shim(target, local, server)

@@ -66,11 +66,12 @@ def _options(device: str, count: int | None, memory_fraction: float | None = Non
         for note in notes:
             say(f"Passing over {note}")
     gc.disable()  # Importing torch makes little garbage, and looking for it delays the start.
-    from outboard.server import probe, session
+    from outboard.server.listener import probe
+    from outboard.server.session import process
 
     gc.freeze()
     gc.enable()
-    return session.Options(device, probe.probe(device, count), grace_seconds, memory_fraction)
+    return process.Options(device, probe.probe(device, count), grace_seconds, memory_fraction)
 
 
 def _names(options: Any) -> str:
@@ -105,17 +106,18 @@ def serve(
         options = _options(device, devices, memory_fraction)
     except CannotServe as error:
         raise CannotServe(str(error), "\nTo test without a GPU, use --device cpu.") from None
-    from outboard.server import listener, uploads
+    from outboard.server.listener import accept
+    from outboard.server.memory import upload_cache
 
     options = options.importing(imports or ())
     secret = token.ensure_token()
     if cache_gb > 0:
-        cache = uploads.UploadCache(folders.uploads_for(secret), int(cache_gb * 1e9))
+        cache = upload_cache.UploadCache(folders.uploads_for(secret), int(cache_gb * 1e9))
         options = dataclasses.replace(options, cache=cache)
     server = listen(bind, port, path)
     say(TEST_MODE if device == "cpu" else f"Serving {device}: {_names(options)}.")
     tell_of_access(server)
-    listener.Listener(server, secret, options, max_sessions, _log).serve(lambda: announce(server))
+    accept.Listener(server, secret, options, max_sessions, _log).serve(lambda: announce(server))
 
 
 def serve_privately(
@@ -133,12 +135,12 @@ def serve_privately(
             raise
         say(f"No usable GPU. {error}")
         options = _options("cpu", devices or gpus)
-    from outboard.server import listener
+    from outboard.server.listener import accept
 
     say(TEST_MODE if options.device == "cpu" else f"Using this machine's {_names(options)}.")
     options = options.importing(imports or ())
     server = listen("127.0.0.1", 0, path)
-    listener.Listener(server, token.ensure_token(), options, MAX_SESSIONS, _log_output).serve(
+    accept.Listener(server, token.ensure_token(), options, MAX_SESSIONS, _log_output).serve(
         lambda: announce(server), until_closed=sys.stdin.fileno()
     )
 

@@ -8,10 +8,11 @@ from typing import Annotated
 
 import typer
 
-from outboard.cli import hosts, servers
 from outboard.cli.output import AsJson, say, show, show_json
 from outboard.cli.serve import OwnSocket, announce, listen, tell_of_access
-from outboard.cli.wrap import command_for, run_program
+from outboard.cli.ssh_options import target_of
+from outboard.process.foreground import command_for, run_program
+from outboard.runs import servers
 from outboard.server import folders
 from outboard.settings import DEFAULT_SHIM_PORT
 from outboard.shim import build as building
@@ -71,7 +72,10 @@ def check(
     if local + (server is not None) + (host is not None) > 1:
         raise typer.BadParameter("give only one of --host, --local and --server.")
     command = command_for(program) if program else [sys.executable, "-P", selftest.__file__]
-    folder, target = building.build(say), None if host is None else hosts.target_of(host, gpus=1)
+    folder, target = (
+        building.build(say),
+        None if host is None else target_of(host, gpus=1),
+    )
     with (
         servers.for_the_shim(target, local, server) as leading_there,
         tempfile.NamedTemporaryFile() as log,

@@ -14,15 +14,15 @@ import typer
 
 from outboard.cli import explain, gpus
 from outboard.cli.output import say
-from outboard.cli.wrap import Program, command_for, run_program
-from outboard.diagnose.explain import Explanation, conclude, explain_text, of_cause
 from outboard.diagnose.report import writing as report
 from outboard.diagnose.watch import retry, stacks
 from outboard.diagnose.watch.inputs import Input
 from outboard.diagnose.watch.stalls import StallWatch
 from outboard.diagnose.watch.tap import TAIL_BYTES, Tap
 from outboard.diagnose.watch.width import Width
+from outboard.explain.explanations import Explanation, conclude, explain_text, of_cause
 from outboard.gpus import allocation
+from outboard.process.foreground import Program, command_for, run_program
 
 QUIET_SECONDS = 30.0
 _STOPS = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGHUP}

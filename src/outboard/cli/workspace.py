@@ -10,11 +10,11 @@ from typer.core import TyperCommand
 
 from outboard.cli.lease import For, Wait, seconds_of
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.cli.wrap import run_program
 from outboard.errors import OutboardError
-from outboard.host import client, protocol, workspaces
-from outboard.host.engine import Container, Engine
-from outboard.host.workspaces import DEFAULT_IMAGE, Workspace
+from outboard.leases import client, protocol, workspaces
+from outboard.leases.engine import Container, Engine
+from outboard.leases.workspaces import DEFAULT_IMAGE, Workspace
+from outboard.process.foreground import run_program
 
 workspace = typer.Typer(
     no_args_is_help=True,

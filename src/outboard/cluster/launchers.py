@@ -11,8 +11,8 @@ from typing import Any
 import psutil
 
 from outboard import settings
-from outboard.cluster import schedulers
 from outboard.errors import BadSetting, CannotMeet
+from outboard.schedulers import allocations
 
 Variables = Mapping[str, str]
 MAX_RANKS = 1 << 20
@@ -153,7 +153,7 @@ def find_place(variables: Variables) -> Place:
         )
     local_size = _number(variables, launcher.local_size)
     if launcher.name == "srun":
-        counts = schedulers.expand_counts(variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
+        counts = allocations.expand_counts(variables.get("SLURM_STEP_TASKS_PER_NODE", ""))
         node = _number(variables, "SLURM_NODEID") or 0
         local_size = counts[node] if node < len(counts) else None
     size = _number(variables, f"{launcher.size} WORLD_SIZE PMI_SIZE")
@@ -170,7 +170,7 @@ def find_place(variables: Variables) -> Place:
 def _guess_size(launcher: Launcher, variables: Variables, rank: int, local_size: int | None) -> int:
     if (world := mpi_world(launcher)) and world.Get_size() > max(rank, 1):
         return int(world.Get_size())
-    hosts = schedulers.find_job(variables).hosts
+    hosts = allocations.find_job(variables).hosts
     if launcher.name == "pals" and hosts and local_size:
         if rank == 0:
             log.warning(
@@ -219,4 +219,4 @@ def name_of_run(place: Place, variables: Variables) -> str:
     name = " ".join(filter(None, own)) or hydra_control(place.launcher)
     if not name and place.launcher.is_mpi and place.local_size == place.size:
         name = str(daemon.pid) if (daemon := _local_daemon(place.launcher)) else ""
-    return f"{name or schedulers.job_id(variables)} {settings.RUN_ID.read(variables)}"
+    return f"{name or allocations.job_id(variables)} {settings.RUN_ID.read(variables)}"

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from outboard import settings
-from outboard.cluster import meeting, schedulers, sites
+from outboard.cluster.rendezvous import master
 from outboard.errors import BadSetting, SchedulerFailed
-from outboard.gpus import allocation, children, survey
+from outboard.gpus import allocation, survey
+from outboard.process import children
+from outboard.schedulers import allocations, sites
 
 _VERSION_SECONDS = 10
 # Open MPI gives ranks on other nodes only the variables that it is told to.
@@ -34,7 +36,7 @@ class Launch:
 def plan(
     program: Sequence[str], nodes: int | None, per_node: int | None, variables: Mapping[str, str]
 ) -> Launch:
-    job, site = schedulers.find_job(variables), sites.find_site(variables)
+    job, site = allocations.find_job(variables), sites.find_site(variables)
     nodes = nodes or len(job.hosts) or 1
     if nodes > max(len(job.hosts), 1):
         has = (
@@ -69,7 +71,7 @@ def plan(
         return Launch([*torchrun, *words], {}, notes)
     exported = {settings.RUN_ID.name: secrets.token_hex(8), "WORLD_SIZE": str(nodes * per_node)}
     if job.hosts:
-        exported["MASTER_ADDR"] = variables.get("MASTER_ADDR") or meeting.first_host(
+        exported["MASTER_ADDR"] = variables.get("MASTER_ADDR") or master.first_host(
             job.hosts[0], job, site
         )
     if job.scheduler == "slurm":
@@ -105,7 +107,7 @@ def _count_gpus(variables: Mapping[str, str], is_away: bool) -> int:
 
 
 def _srun(
-    job: schedulers.Job, nodes: int, per_node: int, variables: Mapping[str, str]
+    job: allocations.Job, nodes: int, per_node: int, variables: Mapping[str, str]
 ) -> list[str]:
     command = [
         "srun",
@@ -117,7 +119,7 @@ def _srun(
     if nodes < len(job.hosts):
         command.append(f"--nodelist={','.join(job.hosts[:nodes])}")
     # srun does not inherit this from sbatch in every version, and it was meant for the job's tasks.
-    if cores := sum(schedulers.expand_counts(variables.get("SLURM_CPUS_PER_TASK", ""))):
+    if cores := sum(allocations.expand_counts(variables.get("SLURM_CPUS_PER_TASK", ""))):
         tasks = max(job.tasks // max(len(job.hosts), 1), 1)
         command.append(f"--cpus-per-task={max(cores * tasks // per_node, 1)}")
     return command

@@ -13,10 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from outboard.cluster import ending, interfaces, launchers, meeting, schedulers, sites
-from outboard.cluster.gathering import gather
+from outboard.cluster import ending, interfaces, launchers
 from outboard.cluster.launchers import Place, log
+from outboard.cluster.rendezvous import master
+from outboard.cluster.rendezvous.gather import gather
 from outboard.errors import BadSetting, CannotMeet
+from outboard.schedulers import allocations, sites
 
 DEFAULT_SECONDS = 300.0
 _COLLECTIVE_SECONDS = {"nccl": 600, "gloo": 1800}  # PyTorch's defaults.
@@ -65,7 +67,9 @@ def _launch_line(nodes: int, per_node: int | str) -> str:
 
 
 def _wrong_size(size: int, expected: int, place: Place) -> CannotMeet:
-    nodes = len(schedulers.find_job(os.environ).hosts) or max(size // (place.local_size or size), 1)
+    nodes = len(allocations.find_job(os.environ).hosts) or max(
+        size // (place.local_size or size), 1
+    )
     gpus = torch.cuda.device_count()
     if expected % nodes or (gpus > 1 and expected > nodes * gpus):
         nodes = next(
@@ -113,7 +117,7 @@ def _meet(place: Place, local_rank: int, gpu: int | None, seconds: float) -> Any
         _apply(site, place)
     if place.size == 1:
         _warn_if_unlaunched(place)
-        store, peer, where = dist.HashStore(), "", {"MASTER_ADDR": meeting.LOOPBACK}
+        store, peer, where = dist.HashStore(), "", {"MASTER_ADDR": master.LOOPBACK}
     else:
         uuid = None if gpu is None else str(torch.cuda.get_device_properties(gpu).uuid)
         met = gather(place, site, uuid, seconds)
@@ -121,7 +125,7 @@ def _meet(place: Place, local_rank: int, gpu: int | None, seconds: float) -> Any
         where = {"MASTER_ADDR": met.address, "MASTER_PORT": str(met.port)}
     is_local = not peer and place.local_size == place.size
     if is_local or not interfaces.has_usable_name():
-        own = interfaces.own_address_toward(peer) if peer else meeting.LOOPBACK
+        own = interfaces.own_address_toward(peer) if peer else master.LOOPBACK
         if (is_local or peer) and (name := interfaces.holding(own)):
             variables.setdefault("GLOO_SOCKET_IFNAME", name)
     numbers = {
@@ -155,7 +159,9 @@ def _apply(site: sites.Site, place: Place) -> None:
 
 
 def _warn_if_unlaunched(place: Place) -> None:
-    job = schedulers.find_job(os.environ) if place.launcher is launchers.ALONE else schedulers.Job()
+    job = (
+        allocations.find_job(os.environ) if place.launcher is launchers.ALONE else allocations.Job()
+    )
     if (nodes := len(job.hosts)) > 1 or job.tasks > 1:
         log.warning(
             "outboard: This job has %d task(s) on %d node(s), but only one process runs: its "

@@ -21,7 +21,7 @@ from types import ModuleType
 import filelock
 import torch
 
-from outboard import built, private, settings
+from outboard import building, private, settings
 from outboard.errors import BuildFailed
 
 MODULE_NAME = "outboard_core"
@@ -39,17 +39,17 @@ _INSTALL_COMPILER = (
 def load_core(announce: Callable[[str], None]) -> ModuleType:
     """Return the core. `announce` hears of a build, which takes a while."""
     library = library_path()
-    if built.is_whole(library):
+    if building.is_whole(library):
         with contextlib.suppress(ImportError):  # A damaged cache is only a reason to build again.
             return _load(library)
-        built.discard(library)
+        building.discard(library)
     command = _compile_command()
     announce(f"Building the native core for torch {torch.__version__}. This happens once.")
     try:
         private.make_folder(library.parent)
         # The system drops this lock with its process, so a killed build blocks nobody.
         with filelock.FileLock(library.with_suffix(".lock")):
-            if not built.is_whole(library):
+            if not building.is_whole(library):
                 _compile(command, library)
         return _load(library)
     except OSError as error:
@@ -66,7 +66,7 @@ def load_core(announce: Callable[[str], None]) -> ModuleType:
 
 def library_path() -> Path:
     digest = hashlib.sha256(f"{torch.version.git_version} {_flags()}".encode())
-    for source in sorted(SOURCES.iterdir()):
+    for source in sorted(SOURCES.rglob("*")):
         if source.suffix in (".h", ".cpp"):
             digest.update(source.name.encode() + source.read_bytes())
     platform = f"{sysconfig.get_config_var('SOABI')}-{sysconfig.get_platform()}"
@@ -119,7 +119,7 @@ def _compile_command() -> list[str]:
 def _compile(command: list[str], library: Path) -> None:
     with tempfile.TemporaryDirectory(dir=library.parent, prefix="building-") as folder:
         # As one unit, because reading torch's headers is most of the work.
-        includes = [f'#include "{source.name}"\n' for source in sorted(SOURCES.glob("*.cpp"))]
+        includes = [f'#include "{source}"\n' for source in sorted(SOURCES.rglob("*.cpp"))]
         Path(folder, "core.cpp").write_text("".join(includes))
         done = subprocess.run(
             command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, check=False
@@ -136,7 +136,7 @@ def _compile(command: list[str], library: Path) -> None:
                 f"compiler that knows C++20. {_INSTALL_COMPILER}, or set CXX to yours.",
             )
         os.replace(Path(folder, "core.so"), library)
-        built.seal(library)
+        building.seal(library)
 
 
 def _load(library: Path) -> ModuleType:

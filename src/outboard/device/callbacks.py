@@ -1,16 +1,16 @@
 """Everything in Python that the native core calls, by these names."""
 
-from outboard.device.attention import ask_attention, attention_examples
-from outboard.device.captures import raise_not_capturable
-from outboard.device.failures import owner_of, raise_failure, raise_session_lost
-from outboard.device.gpus import translate_call
-from outboard.device.memory import mem_get_info as free_and_total
-from outboard.device.memory import memory_figures
-from outboard.device.planner import resolve
-from outboard.device.rng import fill_state
+from outboard.device.api.cuda_graphs import raise_not_capturable
+from outboard.device.api.devices import translate_call
+from outboard.device.api.memory import mem_get_info as free_and_total
+from outboard.device.api.memory import memory_figures
+from outboard.device.api.rng import fill_state
+from outboard.device.kernels.attention import ask_attention, attention_examples
+from outboard.device.patches.weights import is_parameter
+from outboard.device.planning.planner import resolve
 from outboard.device.session import configure, key_if_cached, value_of
 from outboard.device.session import current as connect
-from outboard.device.weights import is_parameter
+from outboard.device.session.failures import owner_of, raise_failure, raise_session_lost
 
 __all__ = [
     "ask_attention",

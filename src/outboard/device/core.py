@@ -112,7 +112,7 @@ class Core(Protocol):
     def has_cache(self) -> bool: ...
 
     def note_weight(self, tensor: torch.Tensor) -> None:
-        """This and the next two are described in csrc/weights.h."""
+        """This and the next two are described in csrc/session/weights.h."""
 
     def note_new_parameter(self, tensor: torch.Tensor) -> None: ...
 
@@ -150,7 +150,7 @@ class Core(Protocol):
         """Give such a tensor its memory, and stop dispatching it to Python."""
 
     def mark_state(self, tensor: torch.Tensor, state: int) -> None:
-        """This and the next two are described in csrc/model_state.h."""
+        """This and the next two are described in csrc/session/model_state.h."""
 
     def succeed(self, next: torch.Tensor, last: torch.Tensor) -> None: ...
 

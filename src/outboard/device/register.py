@@ -5,33 +5,28 @@ import os
 
 import torch
 
-from outboard.device import (
-    api,
+from outboard.device import callbacks, compiling, session
+from outboard.device.api import cuda_graphs
+from outboard.device.api import module as api
+from outboard.device.core import core
+from outboard.device.kernels import extremes, overrides, sparse
+from outboard.device.patches import (
     autocast,
-    callbacks,
-    captures,
-    compiling,
-    extremes,
-    local_gpu,
+    local_backward,
     model_state,
     profiling,
-    progress,
-    routes,
     saving,
     sending,
-    session,
-    shutdown,
-    sparse,
     weights,
 )
-from outboard.device.core import core
-from outboard.device.operations import PYTHON_KERNELS, remote_operations
+from outboard.device.planning.traits import PYTHON_KERNELS, remote_operations
+from outboard.device.session import progress, shutdown
 from outboard.errors import Unsupported
 from outboard.wire.graphs import SCHEMAS
 
 _PARTS = (
-    *(saving, sending, autocast, captures, compiling),
-    *(local_gpu, model_state, profiling, progress, shutdown, weights),
+    *(saving, sending, autocast, cuda_graphs, compiling),
+    *(local_backward, model_state, profiling, progress, shutdown, weights),
 )
 _aten = torch.library.Library("aten", "IMPL")
 _own = torch.library.Library("outboard", "FRAGMENT")
@@ -54,7 +49,7 @@ def register_device() -> None:
         part.install()
     # transformers would otherwise download native GPU kernels, and launch them on this machine.
     os.environ.setdefault("USE_HUB_KERNELS", "NO")
-    session.on_connect.append(routes.route_for)
+    session.on_connect.append(overrides.route_for)
 
 
 def _register_kernels() -> None:

@@ -2,9 +2,9 @@
 
 import os
 
-from outboard.diagnose.causes import CAUSES
-from outboard.diagnose.explain import explain_text
 from outboard.errors import CannotServe
+from outboard.explain.causes import CAUSES
+from outboard.explain.explanations import explain_text
 from outboard.gpus import allocation, survey
 
 _HOLDERS_SECONDS = 2

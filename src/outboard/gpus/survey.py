@@ -6,9 +6,10 @@ from typing import Any
 
 import msgspec
 
-from outboard.gpus import allocation, children, holders
+from outboard.gpus import allocation, holders
 from outboard.gpus.ask_driver import NO_LIBRARY
 from outboard.gpus.records import Gpu, Machine, size_text
+from outboard.process import children
 
 SECONDS = 15.0  # Without persistence mode, a healthy driver takes some to start.
 MIN_FREE_BYTES = 1 << 30

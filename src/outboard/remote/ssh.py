@@ -21,8 +21,8 @@ from typing import Any
 
 from outboard.errors import CannotDeploy, HostUnreachable
 from outboard.remote.agent.base import MARK
-from outboard.remote.complaints import Complaints
 from outboard.remote.sockets import SocketFolder
+from outboard.remote.ssh_errors import Complaints
 from outboard.remote.target import Say, Target
 from outboard.wire.address import Address, SocketPath
 

@@ -6,10 +6,10 @@ import threading
 from outboard import settings
 from outboard.errors import CannotDeploy, OutboardError
 from outboard.remote import checks
-from outboard.remote.complaints import HostKeyChanged
 from outboard.remote.deployment import completed, ensure_server, survey
 from outboard.remote.sockets import SocketFolder
 from outboard.remote.ssh import Login, start_thread
+from outboard.remote.ssh_errors import HostKeyChanged
 from outboard.remote.target import Say, Target
 from outboard.wire.handshake import DeviceFacts
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import filelock
 
-from outboard import built, private, settings
+from outboard import building, private, settings
 from outboard.errors import BuildFailed
 from outboard.shim import generate
 from outboard.shim.calls import LIBRARIES
@@ -45,13 +45,13 @@ def build(say: Callable[[str], None]) -> Path:
     try:
         private.make_folder(folder.parent)
         with filelock.FileLock(folder.with_suffix(".lock")):
-            if not all(map(built.is_whole, libraries)):
+            if not all(map(building.is_whole, libraries)):
                 say("Building the CUDA shim. This happens once.")
                 shutil.rmtree(folder, ignore_errors=True)
                 with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
                     _compile(files, Path(scratch)).rename(folder)
                 for library in libraries:
-                    built.seal(library)
+                    building.seal(library)
     except OSError as error:
         raise BuildFailed(
             f"Cannot build the shim in {folder}: {error}.", "Check CXX, or set XDG_CACHE_HOME."

@@ -1,4 +1,4 @@
-"""The upload cache's commands, and its entries' names. `csrc/weights.cpp` is the other half.
+"""The upload cache's commands, and its entries' names. The client's half is `weights.cpp`.
 
 A client cannot know yet whether an upload will become a weight, and hashing every batch would slow
 each step. So a key starts with a fingerprint, which reads only a few bytes. A piece is hashed only

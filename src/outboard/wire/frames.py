@@ -1,4 +1,4 @@
-"""Frames: what travels after the handshake. `csrc/protocol.h` is the client's half of this.
+"""Frames: what travels after the handshake. `csrc/link/protocol.h` is the client's half of this.
 
 Each side numbers its frames from 1, with no gaps, and keeps them until the other has confirmed
 them. After a cut, the server sends again all that the client says it lacks. The client sends again

@@ -251,7 +251,7 @@ class DropCapture(Record, frozen=True, tag=30):
 
 
 class ResumeUpdates(Record, frozen=True, tag=31):
-    """The program has heard of every failure so far. See server/holding.py."""
+    """The program has heard of every failure so far. See server/executor/holding.py."""
 
 
 class Inherit(Record, frozen=True, tag=32):
@@ -270,7 +270,7 @@ class LimitMemory(Record, frozen=True, tag=33):
 
 
 class Housekeeping(Record, frozen=True, tag=34):
-    """A request for one of the calls in server/housekeeping.py, answered with its result."""
+    """A request for one of the calls in server/commands/cuda_calls.py, answered with its result."""
 
     name: str
     number: int | None = None

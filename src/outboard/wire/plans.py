@@ -1,8 +1,8 @@
 """Plans: an operation with the layouts of its inputs, its structural arguments and its outputs.
 
 The native core writes arguments and reads outputs in these forms, so tags and the order of
-fields are shared with `csrc/protocol.h`. What changes from call to call is not here: it travels
-as operands, one for each argument that is not None, a Constant or the Device.
+fields are shared with `csrc/link/protocol.h`. What changes from call to call is not here: it
+travels as operands, one for each argument that is not None, a Constant or the Device.
 """
 
 import enum

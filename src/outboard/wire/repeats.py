@@ -1,4 +1,4 @@
-"""Batches of commands, written as pieces of earlier ones. `csrc/repeats.h` is the other half.
+"""Batches of commands, written as pieces of earlier ones. `csrc/link/repeats.h` is the other half.
 
 A training step is nearly the same bytes each time, so most of it need not be sent again. A packed
 body is a MessagePack array. Each item is new bytes, or `[distance, length]`: the bytes that start

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from outboard.device.core import core
-from outboard.device.failures import Owner, owner_of
+from outboard.device.session.failures import Owner, owner_of
 
 # Dynamo makes the program's calls for it, from here.
 _FOR_THE_PROGRAM = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "variables", "torch.py")

@@ -10,8 +10,10 @@ from typing import Any, NoReturn
 
 import torch
 
-from outboard.device import api, housekeeping, session
+from outboard.device import session
 from outboard.device.alias.callers import by_caller, replace, replace_by_caller
+from outboard.device.api import module as api
+from outboard.device.api import reports
 from outboard.device.core import core
 from outboard.errors import Unsupported
 
@@ -104,10 +106,10 @@ def _install_nsight() -> None:
 def _install_fft_plans() -> None:
     cache: Any = torch.backends.cuda.cuFFTPlanCache
     size, most = vars(cache)["size"], vars(cache)["max_size"]
-    size.getter = functools.partial(housekeeping.ask, "fft_plans")
-    most.getter = functools.partial(housekeeping.ask, "most_fft_plans")
-    most.setter = functools.partial(housekeeping.ask, "limit_fft_plans")
-    cache.clear = lambda self: housekeeping.ask("clear_fft_plans", self.device_index)
+    size.getter = functools.partial(reports.ask, "fft_plans")
+    most.getter = functools.partial(reports.ask, "most_fft_plans")
+    most.setter = functools.partial(reports.ask, "limit_fft_plans")
+    cache.clear = lambda self: reports.ask("clear_fft_plans", self.device_index)
 
 
 def _checked(device: Any) -> Any:
@@ -155,7 +157,7 @@ def install(gpus: int, count: Callable[[], int]) -> None:
     answers: dict[str, Any] = {name: getattr(api, name) for name in api.__all__} | _OLD_NAMES
     del answers["is_available"], answers["is_initialized"]
     answers |= dict.fromkeys(_NOTHING_TO_DO, _nothing)
-    answers |= housekeeping.CALLS
+    answers |= reports.CALLS
     answers |= {
         "device": _Device,
         "_exchange_device": _exchange_device,
@@ -170,7 +172,7 @@ def install(gpus: int, count: Callable[[], int]) -> None:
     for name, answer in answers.items():
         _put_in(_HOMES, name, answer)
     _refuse_the_rest(set(answers))
-    replace(torch.cuda.nccl, "version", lambda: tuple(housekeeping.ask("nccl_version")))
+    replace(torch.cuda.nccl, "version", lambda: tuple(reports.ask("nccl_version")))
     torch.cuda.streams.Stream, torch.cuda.streams.Event = api.Stream, api.Event  # type: ignore
     torch.cuda.default_generators = tuple(map(core.default_generator, range(gpus)))  # type: ignore[assignment]
     _install_nsight()

@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity
 
-from outboard.device import api
 from outboard.device.alias.callers import replace, replace_by_caller
+from outboard.device.api import module as api
+from outboard.device.api.devices import translate_call
 from outboard.device.core import core
-from outboard.device.gpus import translate_call
 
 
 def translate_arguments_of(owner: Any, name: str) -> None:

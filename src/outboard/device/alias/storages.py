@@ -6,8 +6,8 @@ import torch
 
 from outboard.device.alias.callers import by_caller, show_is_cuda, shown
 from outboard.device.alias.helpers import translate_arguments_of
+from outboard.device.api.devices import index_of, translate_call, translated
 from outboard.device.core import core
-from outboard.device.gpus import index_of, translate_call, translated
 
 _BEFORE_CUDAS = 15  # PyTorch asks its packages in order, and CUDA's is 20.
 

@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 from outboard.device import session
 from outboard.device.compiling.symbols import SYMBOLIC
 from outboard.device.core import core
-from outboard.device.operations import traits_of
-from outboard.device.values import Unsendable, describe_call
+from outboard.device.planning.encode_call import Unsendable, describe_call
+from outboard.device.planning.traits import traits_of
 from outboard.wire import graphs
 
 aten = torch.ops.aten

@@ -9,8 +9,8 @@ from torch.fx import Node
 from outboard.device.compiling import nodes
 from outboard.device.compiling.segments import Segment, Shape
 from outboard.device.compiling.symbols import Symbols, formula_of
-from outboard.device.layouts import DTYPE_NUMBERS, hint_of
-from outboard.device.values import describe_call
+from outboard.device.planning.encode_call import describe_call
+from outboard.device.planning.layouts import DTYPE_NUMBERS, hint_of
 from outboard.wire import graphs, plans
 
 

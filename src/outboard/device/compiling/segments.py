@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import msgspec
 import torch
 
-from outboard.device import captures, session, stats
+from outboard.device import session
+from outboard.device.api import cuda_graphs
 from outboard.device.compiling.symbols import Symbols
 from outboard.device.core import core
+from outboard.device.session import stats
 from outboard.wire import graphs, messages, plans
 
 MAX_REMEMBERED_SIZES = 1024
@@ -65,7 +67,7 @@ class Segment:
     def run(self, values: tuple[int, ...], inputs: Any, written: Any) -> Any:
         results = self._operation(self.number, inputs, written, *self._numbers_for(values))
         if core.is_capturing():
-            captures.needed_by_open_capture.append(self)
+            cuda_graphs.needed_by_open_capture.append(self)
         elif self.may_compile:
             self.may_compile = False
             _hear_of_compiling()

@@ -10,7 +10,7 @@ from torch._dynamo.exc import RestartAnalysis, SkipFrame
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from outboard.device.compiling import constants, replays
+from outboard.device.compiling import checkpoint_rng, constants
 from outboard.device.compiling.splitting import split
 from outboard.errors import OutboardError
 from outboard.wire.graphs import How
@@ -18,7 +18,7 @@ from outboard.wire.graphs import How
 
 def compile_graph(module: torch.fx.GraphModule, examples: Any, how: How) -> Any:
     def ship(traced: torch.fx.GraphModule, _: Any) -> Any:
-        replays.use_ours(traced)
+        checkpoint_rng.use_ours(traced)
         constants.carry_over(traced)
         return make_boxed_func(split(traced, how))
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 import msgspec
 
-from outboard.diagnose.causes import CAUSES
-from outboard.diagnose.explain import explain_text
-from outboard.gpus.children import Outcome
+from outboard.explain.causes import CAUSES
+from outboard.explain.explanations import explain_text
+from outboard.process.children import Outcome
 
 
 class Check(msgspec.Struct, frozen=True):

@@ -10,8 +10,9 @@ from typing import Any
 from outboard import settings
 from outboard.diagnose.doctor.checks import Check, failed, of_child, passed, skipped
 from outboard.errors import CannotDeploy
-from outboard.gpus import allocation, children
+from outboard.gpus import allocation
 from outboard.gpus.records import Gpu, Machine
+from outboard.process import children
 from outboard.remote.builds import PYTORCH_INDEX, RELEASES, choose_build, release_for
 from outboard.wire.handshake import release_of
 

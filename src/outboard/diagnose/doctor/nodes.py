@@ -13,10 +13,11 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from outboard.cluster import interfaces, meeting
+from outboard.cluster import interfaces
+from outboard.cluster.rendezvous import master
 from outboard.diagnose.doctor import frameworks, local, paths
 from outboard.diagnose.doctor.checks import Check, failed, of_child, passed, skipped, warning
-from outboard.gpus import children
+from outboard.process import children
 
 T = TypeVar("T")
 RENDEZVOUS_PORT = 29500  # torchrun's default.
@@ -161,11 +162,11 @@ def _try_ports(team: Team) -> tuple[list[paths.Node], list[paths.Attempt], Check
     greeting, ports, problem = secrets.token_hex(8), {}, None
     wanted = {"ephemeral": 0}
     if team.me == 0 and not team.met_at:
-        wanted["rendezvous"] = meeting.given_port(os.environ) or RENDEZVOUS_PORT
+        wanted["rendezvous"] = master.given_port(os.environ) or RENDEZVOUS_PORT
     with contextlib.ExitStack() as stack:
         for kind, port in wanted.items():
             try:
-                listener = meeting.listen("", port)
+                listener = master.listen("", port)
             except OSError as error:
                 problem = failed(
                     "rendezvous port",
@@ -174,7 +175,7 @@ def _try_ports(team: Team) -> tuple[list[paths.Node], list[paths.Attempt], Check
                 )
                 continue
             ports[kind] = listener.getsockname()[1]
-            stack.enter_context(meeting.answering(listener, greeting))
+            stack.enter_context(master.answering(listener, greeting))
         own = paths.Node(
             socket.gethostname(),
             interfaces.addresses(),

@@ -8,7 +8,6 @@ import msgspec
 
 from outboard import settings
 from outboard.diagnose.doctor.checks import Check, Verdict, failed, passed, skipped, warning
-from outboard.diagnose.explain import explain_text
 from outboard.errors import (
     BadSetting,
     CannotDeploy,
@@ -17,6 +16,7 @@ from outboard.errors import (
     Refused,
     ServerUnreachable,
 )
+from outboard.explain.explanations import explain_text
 from outboard.remote import checks, deployment, dial
 from outboard.remote.sockets import SocketFolder
 from outboard.remote.ssh import Login

@@ -8,11 +8,11 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from outboard.diagnose.causes import CAUSES
 from outboard.diagnose.doctor.checks import Check, failed, passed, skipped, warning
-from outboard.diagnose.explain import explain_text
-from outboard.gpus import children
+from outboard.explain.causes import CAUSES
+from outboard.explain.explanations import explain_text
 from outboard.gpus.records import size_text
+from outboard.process import children
 
 MIN_SHARED_BYTES = MIN_DISK_BYTES = 1 << 30
 CONTAINER_SHARED_BYTES = 64 << 20  # The engines' default, which one batch of images fills.

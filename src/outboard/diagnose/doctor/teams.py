@@ -14,9 +14,9 @@ import msgspec
 
 from outboard.diagnose.doctor.checks import Check, failed
 from outboard.diagnose.doctor.nodes import Team, check_nodes
-from outboard.diagnose.explain import explain_text
-from outboard.remote.complaints import Complaints
+from outboard.explain.explanations import explain_text
 from outboard.remote.ssh import ssh_command
+from outboard.remote.ssh_errors import Complaints
 from outboard.remote.target import Say, Target
 
 MAX_LINE_BYTES = 16 << 20

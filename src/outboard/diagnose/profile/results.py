@@ -9,9 +9,9 @@ from typing import Any
 
 import msgspec
 
-from outboard.diagnose.causes import CAUSES
 from outboard.diagnose.profile.shares import WARM_UP_STEPS, Shares, bottleneck, split
 from outboard.errors import BadSetting
+from outboard.explain.causes import CAUSES
 from outboard.gpus import survey
 
 MAX_TRACE_BYTES = 512 << 20  # Of one rank.

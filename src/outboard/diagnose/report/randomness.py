@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator
 from pydoc_data.topics import topics
 
-from outboard.diagnose.causes import CAUSES
+from outboard.explain.causes import CAUSES
 
 MIN_CHARS = 16
 _MIN_MIXED_CHARS = 12  # For a run of letters and digits with nothing between them.

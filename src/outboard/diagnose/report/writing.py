@@ -12,11 +12,11 @@ import msgspec
 
 from outboard import private, settings
 from outboard.diagnose.doctor.remote import check_configured_server, torch_version
-from outboard.diagnose.explain import Explanation
-from outboard.diagnose.lines import without_escapes
 from outboard.diagnose.report import quoting
 from outboard.diagnose.report.masking import mask
 from outboard.errors import printable
+from outboard.explain.explanations import Explanation
+from outboard.explain.lines import without_escapes
 from outboard.gpus import survey
 from outboard.gpus.records import size_text
 

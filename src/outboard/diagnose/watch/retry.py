@@ -3,8 +3,8 @@
 import os
 from dataclasses import dataclass
 
-from outboard.diagnose.explain import Explanation, of_cause, placed
-from outboard.diagnose.memory import LARGE_SHARE
+from outboard.explain.explanations import Explanation, of_cause, placed
+from outboard.explain.memory import LARGE_SHARE
 from outboard.gpus import allocation, survey
 from outboard.gpus.records import Gpu
 

@@ -11,7 +11,7 @@ import threading
 import time
 import tty
 
-from outboard.diagnose.scanner import Findings, Scanner
+from outboard.explain.scanner import Findings, Scanner
 
 TAIL_BYTES = 16 << 10
 _LINGER_SECONDS = 2  # A process that the command left behind may keep the stream open.

@@ -1,1 +1,0 @@
-"""Job scripts for PBS and Slurm: write, check and submit them, and say why one waits."""

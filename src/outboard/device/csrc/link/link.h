@@ -1,0 +1,193 @@
+// The connection to the server. Commands stream one way, and a caller waits only for a reply or
+// for room. A thread that never needs the GIL receives, and sends what callers left behind.
+//
+// Frames enter the outbox whole, under the mutex, so Ctrl-C cannot leave half of one on the wire.
+// A transfer is many frames. Whoever has a command meanwhile, another thread or a signal handler,
+// first queues the rest of the transfer, and so never finds a tensor half copied.
+//
+// When the connection breaks or goes silent, the link keeps queueing and tells
+// device/session/reconnect.py, which either attaches a new socket or ends the link.
+#pragma once
+
+#include <c10/core/Storage.h>
+
+#include <atomic>
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include "link/outbox.h"
+#include "link/packer.h"
+#include "link/traffic.h"
+#include "session/weights.h"
+
+namespace outboard {
+
+class Link {
+ public:
+  using Clock = std::chrono::steady_clock;
+
+  struct Reply {
+    std::string body;
+    bool failed = false;
+  };
+  struct Failure {
+    std::string body;
+    Site site;
+  };
+  // Where the bytes of a Read go.
+  struct Target {
+    char* data;
+    size_t size;
+  };
+
+  struct Upload {
+    Slot slot;
+    uint64_t offset;
+    std::string_view data;
+    c10::Storage owner;         // Of the data.
+    const Fingerprints* cache;  // Null if it is not to be looked for there.
+    size_t queued_bytes = 0, cached_bytes = 0;
+  };
+
+  // Holds a reply once it has come.
+  using Promise = std::shared_ptr<std::optional<Reply>>;
+
+  // Takes over a socket whose handshake is done. A link is never destroyed: storages point at it.
+  // It writes a byte to `alarm` at each break, and closes that when it ends.
+  Link(int socket, int alarm, uint64_t budget_bytes);
+
+  // Whether a thread that waits may read the socket for a moment before it sleeps. That is not for
+  // a CPU server, whose kernels may need the core.
+  std::atomic<bool> may_spin{false};
+
+  // These wait for room, and throw when the link has ended.
+  void send(std::string_view command, Site site);
+  // `command` announces it. If this throws, the slot is left with no value. Returns whether the
+  // server's cache has all of it.
+  bool upload(std::string_view command, Site site, Upload upload);
+  // Gives nothing if the deadline passes.
+  std::optional<Reply> request(std::string_view command, Site site, Clock::time_point deadline);
+  Reply download(Slot slot, uint64_t offset, Target target, Site site);
+  // A request whose reply is not needed yet. One that came before the link ended can still be had.
+  Promise promise(std::string_view command);
+  Reply await(const Promise& promise);
+
+  // For destructors: these neither wait nor throw, and do nothing once the link has ended.
+  void post(std::string_view command) noexcept;
+  void post_free(Slot slot) noexcept;
+
+  bool has_failures() const { return has_failures_; }
+  std::vector<Failure> take_failures();
+
+  uint64_t budget_bytes() const { return budget_bytes_.load(std::memory_order_relaxed); }
+  // Whether something was sent after the last request that was answered.
+  bool has_unconfirmed_work();
+  uint64_t last_work();
+
+  // Each is 0 until it is known.
+  struct Gauges {
+    double shortest_wait_seconds;
+    ServerTimes server;
+    uint64_t uploaded_bytes, uploading_bytes;  // Acknowledged by the server, and not yet.
+  };
+  Gauges gauges();
+
+  // Why the connection broke, and the last frame that the server got through.
+  std::pair<std::string, uint64_t> last_break();
+  void attach(int socket);
+
+  // Ends the link. Returns whether the server was told, and let go, within the time.
+  bool close(const std::string& reason, std::chrono::milliseconds patience);
+  bool has_ended() const { return ended_; }
+  // Called in the child of a fork, which has neither the thread nor any right to the socket.
+  void disown();
+  void throw_if_ended();
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+
+  struct Waiter {
+    Target target;
+    size_t received_bytes = 0;
+    std::optional<Reply> reply{};
+  };
+
+  // Makes `count` requests, a few ahead of their replies. Gives the last reply, or the first
+  // failure.
+  using MakeRequest = std::function<Target(size_t index, Packer& command)>;
+  std::optional<Reply> exchange(size_t count, const MakeRequest& make, bool has_large_replies,
+                                Site site, Clock::time_point deadline);
+  Lock lock_with_room();
+  void finish_transfers(Lock& lock);
+  void queue_piece(Upload& upload);
+  template <typename Ready>
+  bool wait_until(Lock& lock, Clock::time_point deadline, Ready ready);
+
+  // The rest are called with the mutex held, but for serve().
+  bool has_room() const;
+  uint64_t add_command(std::string_view command, Site site);
+  void start_ticking();
+  void wake_thread();
+  void flush();
+  void write_some();
+  void end(const std::string& reason);
+
+  void serve();
+  void tick();
+  void hear_heartbeat();
+  void disconnect(const std::string& reason);
+  void read_some();
+  void consume(std::string_view data);
+  void begin_frame();
+  Waiter* download_waiter();
+  void finish_frame();
+
+  int socket_;  // -1 while there is no connection. Only the link's thread closes it.
+  const int alarm_;
+  int wake_pipe_[2];
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::atomic<bool> ended_{false};
+  std::string end_reason_;      // Written once, before ended_ is set.
+  std::string closing_reason_;  // Set once the server has been told to close.
+  std::string break_reason_;
+  std::atomic<uint64_t> budget_bytes_;
+  std::atomic<bool> has_cache_failed_{false};
+  std::atomic<uint64_t> unqueued_bytes_{0};  // Of the uploads in progress.
+  Clock::duration shortest_wait_{};
+  ServerTimes server_times_{};
+  uint64_t last_work_ = 0, last_answered_ = 0;  // Command numbers.
+
+  // Of the present connection.
+  uint64_t sent_bytes_ = 0;
+  Clock::duration silence_{};
+  uint64_t starved_at_bytes_ = 0;
+  std::optional<Clock::duration> starved_for_;
+
+  // The transfer that is partly queued, if there is one.
+  std::shared_ptr<Upload> upload_;
+  std::function<void()> ask_for_rest_;
+
+  Outbox outbox_;
+  size_t batch_commands_;
+  bool socket_full_ = false;
+  bool ticking_ = false;
+  bool flushed_since_tick_ = false;
+  int idle_ticks_ = 0;
+  Clock::time_point last_upload_;
+
+  FrameHeader incoming_{};
+  size_t incoming_bytes_ = 0;  // Of the frame being received, its header included.
+  std::string body_;
+  std::unordered_map<uint64_t, Waiter*> waiters_;  // By command number.
+  std::unordered_map<uint64_t, Promise> promises_;
+  std::vector<Failure> failures_;
+  std::atomic<bool> has_failures_{false};
+};
+
+}  // namespace outboard

@@ -1,0 +1,1 @@
+"""Kernels in Python, for the operations that cannot be sent to the server as they are."""

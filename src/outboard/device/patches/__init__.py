@@ -1,0 +1,1 @@
+"""What `import rgpu` changes in PyTorch."""

@@ -1,0 +1,1 @@
+"""Work out what a call returns, when the core has no plan for it yet."""

@@ -1,0 +1,43 @@
+"""Describe a call's arguments in the forms of wire/graphs.py."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from outboard.device.planning.traits import traits_of
+from outboard.wire import graphs
+
+
+class Unsendable(NotImplementedError):
+    pass
+
+
+def describe_call(
+    op: Any,
+    arguments: Sequence[Any],
+    keywords: Mapping[str, Any],
+    refer: Callable[[Any], graphs.Value],
+) -> graphs.Node:
+    """`refer` describes each tensor, or each node of a graph. A device is the call's own."""
+
+    def describe(value: Any) -> graphs.Value:
+        if isinstance(value, torch.Tensor | torch.fx.Node):
+            return refer(value)
+        if isinstance(value, list | tuple):
+            return graphs.Items(tuple(map(describe, value)))
+        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+            return graphs.Named(str(value).removeprefix("torch."))
+        if isinstance(value, torch.device):
+            return graphs.Here()
+        if value is None or type(value) in (bool, int, float, complex, str):
+            return graphs.Plain(value)
+        raise Unsendable(
+            f"rgpu cannot send {op.name()} an argument of type {type(value).__name__}. "
+            "Run that operation on the CPU."
+        )
+
+    named = {name: describe(value) for name, value in keywords.items()}
+    return graphs.Node(
+        op.name(), traits_of(op.name()).digest, tuple(map(describe, arguments)), named
+    )

@@ -1,0 +1,190 @@
+"""Mistakes in a program that show on one GPU."""
+
+from outboard.explain.causes.base import Cause, Sign, Weight
+
+CAUSES = (
+    Cause(
+        "device-side-assert",
+        "A kernel's own check failed: nearly always an index that is out of range. The GPU is "
+        "fine.",
+        fault="code",
+        retry="no",
+        remedies=(
+            "Check that labels are in [0, number of classes), or equal `ignore_index`.",
+            "Check that token ids are below the embedding's size, and that no sequence is longer "
+            "than the model's positions.",
+            "Check probabilities for NaN, and that a binary cross entropy's inputs are in [0, 1].",
+            "Run again with `CUDA_LAUNCH_BLOCKING=1`, or on the CPU, to see the true line. Restart "
+            "the process: it cannot use CUDA any more.",
+        ),
+        signs=(
+            "device-side assert triggered",
+            "(cudaErrorAssert|CUDA_ERROR_ASSERT)",
+            "block: [#], thread: [#] Assertion",
+        ),
+        explains=("illegal-memory-access",),
+    ),
+    Cause(
+        "illegal-memory-access",
+        "A kernel touched memory that is not its own.",
+        fault="code",
+        retry="no",
+        remedies=(
+            "Run again with `CUDA_LAUNCH_BLOCKING=1` to find the operation, then under "
+            "`compute-sanitizer`.",
+            "Suspect custom kernels, very large tensors and tensors on two GPUs. Suspect the card "
+            "only if one GPU always fails.",
+        ),
+        signs=(
+            "illegal memory access was encountered",
+            "(cudaErrorIllegalAddress|CUDA_ERROR_ILLEGAL_ADDRESS|CUDA_ERROR_MISALIGNED_ADDRESS)",
+            "(error|failure|failed|CUDA)(| #) misaligned address",
+            Sign(
+                "(an illegal instruction was encountered|unspecified launch failure)",
+                Weight.SYMPTOM,
+            ),
+            Sign("NVRM: Xid", line=r"Xid \(.*\): (13|31),"),
+        ),
+    ),
+    Cause(
+        "mixed-devices",
+        "One operation was given tensors on different devices.",
+        fault="code",
+        retry="no",
+        remedies=(
+            "Move the model and every input to one device. `x.to(device)` returns the moved "
+            "tensor: assign it.",
+            "Make a module's constants with `register_buffer`, and keep its layers in an "
+            "`nn.ModuleList`.",
+        ),
+        signs=(
+            "Expected all tensors to be on the same device",
+            "Input type (torch.(Float|Half|Double|BFloat16|Byte)Tensor|CPU…Type) and weight type "
+            "(torch.cuda|CUDA…Type)",
+            "Input type (torch.cuda…Tensor|CUDA…Type) and weight type "
+            "(torch.(Float|Half|Double|BFloat16)Tensor|CPU…Type)",
+            "indices should be either on cpu or",
+            "Expected object of (device type|backend) (cuda|cpu) but got (device type|backend)",
+            "Expected object of type torch.(cuda.(Float|Long)Tensor but found type "
+            "torch.|(Float|Long)Tensor but found type torch.cuda.)(Float|Long)Tensor",
+            "(Input and (parameter|hidden) tensors are not at the same device|arguments are "
+            "located on different GPUs)",
+            "(module must have its parameters and buffers on device|Input, output and indices must "
+            "be on the current device)",
+            "(is on CPU, but expected (it|them) to be on GPU|to have the same device as tensor for "
+            "argument)",
+            "expected device (cuda:#|cpu) but got device",
+            "(can't convert (cuda|rgpu):# device type tensor|can't convert CUDA tensor) to numpy",
+            "(Tensors of the same index must be on the same device|Tensor on device … is not on "
+            "the expected device)",
+            "Expected a '(cuda|cpu)' device type for generator but found",
+            "cannot be accessed from Triton",
+            "Expected tensor to have (CPU|CUDA) Backend, but got tensor with",
+            "Input type (torch.cuda.FloatTensor and bias type torch.|torch.FloatTensor and bias "
+            "type torch.cuda.)FloatTensor",
+            "(should be a 1D CPU int64 tensor, but got 1D cuda|only dense CPU tensors can be "
+            "pinned)",
+            "to a storage on different device",
+            "output_device # and module parameters device type=cpu",
+            "(No backend type associated with device type cpu|Tensors must be CUDA and dense)",
+            "Device Propagation for … found two different devices",
+            Sign(
+                "(must be on the same device|must be a CUDA tensor|must be on CUDA)", line="Error: "
+            ),
+        ),
+    ),
+    Cause(
+        "invalid-device-ordinal",
+        "The program asked for a GPU number that this process does not have.",
+        fault="code",
+        retry="no",
+        remedies=(
+            "Visible GPUs count from 0, whatever `CUDA_VISIBLE_DEVICES` lists. Use the local rank, "
+            "and start no more ranks on a node than it has GPUs.",
+            'Load a checkpoint from another machine with `map_location="cpu"`.',
+            "Under Slurm, ask for `--gpus-per-node`, not `--gpus-per-task`.",
+        ),
+        signs=(
+            "invalid device ordinal",
+            Sign("on CUDA device # but torch.cuda.device_count is", unless=r"\(\) is 0"),
+            "(less than or equal to the number of visible devices|number of required GPUs exceeds "
+            "the total number)",
+            Sign("But your machine only has", unless=r"only has: \[\]"),
+            "(AssertionError: Invalid device id|cudaErrorInvalidDevice|device >= 0 && device < "
+            "num_gpus)",
+            "There is no (device rgpu|cuda):#",
+            Sign("Invalid CUDA 'device … requested", near=r"device_count\(\): [1-9]"),
+            "ranks on this node, but only # GPU",
+        ),
+    ),
+    Cause(
+        "cuda-fork-after-init",
+        "A process that was forked after its parent had used CUDA tried to use it too.",
+        fault="code",
+        retry="no",
+        remedies=(
+            "Keep CUDA out of datasets and `collate_fn`, and move batches to the GPU in the "
+            "training loop.",
+            'Or start workers with `spawn`: `multiprocessing_context="spawn"`, or '
+            '`set_start_method("spawn")`.',
+        ),
+        signs=(
+            "Cannot re-initialize CUDA in forked subprocess",
+            Sign(
+                "(CUDA|CUDA runtime) error(| #): initialization error",
+                near=r"worker|multiprocessing|fork|Process-\d",
+            ),
+            "(can't create new processes if CUDA is already initialized|CUDA has been initialized "
+            "before the notebook_launcher)",
+            Sign("CUDA error: initialization error", Weight.BYSTANDER),
+            "CUDA initialized before forking",
+            Sign("Failed setting context: CUDA_ERROR_NOT_INITIALIZED", Weight.SYMPTOM),
+            Sign("initialization error", near="DataLoader worker", unless="container"),
+        ),
+        explains=("cuda-init-failed",),
+    ),
+    Cause(
+        "cuda-library-error",
+        "cuBLAS or cuDNN failed. That usually hides an index out of range, or a full GPU.",
+        fault="code",
+        retry="no",
+        remedies=(
+            "Run again with `CUDA_LAUNCH_BLOCKING=1` and a smaller batch, and explain that log.",
+            "If it fails at the first operation of any program, run `outboard doctor`.",
+        ),
+        signs=(
+            Sign(
+                "(CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_(NOT|ALLOC|EXECUTION|INTERNAL|INVALID|MAPPING|BAD|ARCH|SUBLIBRARY)",
+                unless="Plan failed|Warning",
+            ),
+            "(CUFFT_(INTERNAL_ERROR|EXEC_FAILED|ALLOC_FAILED)|cublas runtime error)",
+            "(Unable to find a valid cuDNN algorithm|unable to find an engine to execute this "
+            "computation)",
+            "(Failed to get convolution algorithm|Blas (GEMM|SGEMM|xGEMM) launch failed|DNN "
+            "library initialization failed)",
+        ),
+        weight=Weight.SYMPTOM,
+    ),
+    Cause(
+        "native-crash",
+        "The process crashed in native code.",
+        fault="code",
+        retry="no",
+        remedies=(
+            "Run it with `python -X faulthandler` and `num_workers=0` to see where.",
+            "Rebuild compiled extensions for this version of torch.",
+        ),
+        signs=(
+            "Segmentation fault",
+            "(exitcode|exit code|return code|exit status|with code) "
+            "(-11|139|-1073741819|3221225477)",
+            "(signal SIGSEGV|Signal 11 SIGSEGV|SIGSEGV received|Signals.SIGSEGV|Caught signal "
+            "11|(by|of|with) SIGSEGV)",
+            "(Windows fatal exception: access violation|Illegal instruction core dumped|double "
+            "free (or corruption|detected)|free: invalid pointer)",
+            "(malloc: (corrupted|invalid|unaligned)|corrupted (size vs. prev_size|double-linked "
+            "list)|munmap_chunk: invalid pointer)",
+        ),
+        weight=Weight.SYMPTOM,
+    ),
+)

@@ -1,0 +1,34 @@
+"""Print docs/troubleshooting.md, from the causes."""
+
+from outboard.explain.causes import GROUPS
+from outboard.explain.causes.base import Cause
+
+_SHOWN_SIGNS = 3
+_RETRY = {"yes": "can help", "no": "does not help", "node": "helps only on another machine"}
+_START = """# Troubleshooting
+
+Let `outboard explain job.log` find the cause, or search this page for your message. In a message,
+`#` is a number, `…` is other words, and `(a|b)` is either.
+[Diagnosis](diagnosis.md) has the commands.
+
+`make docs` writes this page from `src/outboard/explain/causes`.
+"""
+
+
+def _section(cause: Cause) -> str:
+    signs = [sign if isinstance(sign, str) else sign.words for sign in cause.signs[:_SHOWN_SIGNS]]
+    shown = f"\n\nIt shows as {', or '.join(f'`{words}`' for words in signs)}." if signs else ""
+    steps = "".join(f"{number}. {step}\n" for number, step in enumerate(cause.remedies, 1))
+    kind = f"Fault: {cause.fault}. Another GPU {_RETRY[cause.retry]}."
+    return f"\n### {cause.id}\n\n{cause.summary} {kind}{shown}\n\n{steps}"
+
+
+def page() -> str:
+    groups = (
+        f"\n## {title}\n" + "".join(map(_section, causes)) for title, causes in GROUPS.items()
+    )
+    return _START + "".join(groups)
+
+
+if __name__ == "__main__":
+    print(page(), end="")

@@ -1,0 +1,146 @@
+"""Gather evidence from text that comes in pieces, in bounded memory and linear time."""
+
+import functools
+import re
+from collections.abc import Callable
+
+import re2
+
+from outboard.explain import signs
+from outboard.explain.causes import CAUSES
+from outboard.explain.causes.base import Weight
+from outboard.explain.evidence import TRACEBACK, Evidence, Stretch, has_too_many_workers
+from outboard.explain.lines import Lines, squeeze_lines, without_escapes
+
+STRETCH_BYTES = 256 << 10
+# Stretches overlap by twice this, so that each line is once seen with all that is around it.
+CONTEXT_BYTES = 12 << 10
+_RANK_IN_PATH = re.compile(r"rank[-_.]?(\d{1,6})|attempt_\d+/(\d{1,6})/", re.IGNORECASE)
+# Lines that are harmless unless the log stops at them.
+_LAST_WORDS = {
+    "rendezvous-timeout": "(distributed|ddp): GLOBAL_RANK|Waiting in store based barrier",
+    "port-in-use": "server socket has failed to listen on any",
+    "killed-by-signal": "^(Terminated|Hangup)$",
+}
+_FINISHED = (
+    rb"(?i:(training|job|run) (has |is )?(completed?|finished|done)\b|(finished|done) training)"
+    rb"|train_runtime|Trainer.fit` stopped|Avg bus bandwidth|exits successfully"
+)
+_PROGRESS = _FINISHED + (
+    rb"|(?i:loss)\W{1,4}\d+\.\d|Application startup complete|Running on local URL|\d+ms/step"
+)
+_SMALLER_BATCH = (
+    rb"(Decreasing|Reducing|Halving) (the )?batch.size (to|from)|AutoBatch:.{0,9} Using"
+    rb"|[Tt]rying batch.size|Chosen batch.size"
+    rb"|attempting to recover from OOM|[Rr]etrying with (a smaller|batch|tiled)"
+)
+
+
+@functools.cache
+def _up_to_last(pattern: bytes) -> re2._Regexp:
+    options = re2.Options()
+    options.encoding, options.never_capture = re2.Options.Encoding.LATIN1, True
+    return re2.compile(rb"(?s:.*)(?:%b)" % pattern, options)
+
+
+def _is_out_of_memory(found: Evidence) -> bool:
+    return bool(found.figures or (found.cause and found.cause.id == "cuda-oom"))
+
+
+class Findings:
+    """The first and the last few pieces of evidence of each kind."""
+
+    KEPT = 8
+
+    def __init__(self) -> None:
+        self._kinds: dict[tuple[str | None, Weight], list[Evidence]] = {}
+        self.ranks = 1  # At least this many ran.
+        self.files: dict[str, int] = {}  # Each one's place in the order of reading.
+
+    def add(self, found: Evidence) -> None:
+        kept = self._kinds.setdefault((found.cause.id if found.cause else None, found.weight), [])
+        kept.append(found)
+        self.ranks = max(self.ranks, (found.rank or 0) + 1)
+        if len(kept) > 2 * self.KEPT:
+            earliest = min(kept, key=lambda each: each.moment or (99,))
+            del kept[self.KEPT + (kept[self.KEPT] is earliest)]
+
+    def forget(self, is_void: Callable[[Evidence], bool]) -> None:
+        for kept in self._kinds.values():
+            kept[:] = [each for each in kept if not is_void(each)]
+
+    def all(self) -> list[Evidence]:
+        found = (each for kept in self._kinds.values() for each in kept)
+        return sorted(found, key=lambda each: (self.files[each.file], each.line))
+
+
+class Scanner:
+    """For one file or stream."""
+
+    def __init__(self, findings: Findings, file: str) -> None:
+        self._findings, self._file = findings, file
+        findings.files.setdefault(file, len(findings.files))
+        ranks = _RANK_IN_PATH.findall(file)
+        self._rank = int("".join(ranks[-1])) if ranks else None
+        self._unread = bytearray()
+        self._first_number, self._is_at_start = 1, True
+
+    def feed(self, data: bytes) -> None:
+        self._unread += data
+        if len(self._unread) >= STRETCH_BYTES:
+            text = without_escapes(bytes(self._unread))
+            done = len(text) - 2 * CONTEXT_BYTES
+            if done > 0:
+                self._scan(text, is_last=False)
+                self._forget_what_it_survived(text)
+                self._first_number += text.count(b"\n", 0, done)
+                self._is_at_start = False
+            self._unread = bytearray(text[max(done, 0) :])
+
+    def finish(self) -> None:
+        text = without_escapes(bytes(self._unread)).removeprefix(b"\xef\xbb\xbf")
+        self._scan(text, is_last=True)
+        self._forget_what_it_survived(text)
+        if _up_to_last(_FINISHED).match(text):  # Ranks that leave one by one warn of each other.
+            self._findings.forget(lambda each: each.is_warning and each.weight == Weight.BYSTANDER)
+        self._read_the_end(Lines(text, self._first_number))
+
+    def _forget_what_it_survived(self, text: bytes) -> None:
+        """Progress rules out nothing that was raised: buffered output can follow a traceback."""
+        self._forget_before(_PROGRESS, text, lambda each: each.is_tentative)
+        self._forget_before(_FINISHED, text, lambda each: "NCCL WARN" in each.text)
+        self._forget_before(_SMALLER_BATCH, text, _is_out_of_memory)
+
+    def _forget_before(self, words: bytes, text: bytes, which: Callable[[Evidence], bool]) -> None:
+        if not any(map(which, self._findings.all())):
+            return
+        text = re.sub(rb"wandb: .*", b"", text)  # It sums up a run that failed, too.
+        if last := _up_to_last(words).match(text):
+            line = self._first_number + text.count(b"\n", 0, last.end())
+            self._findings.forget(
+                lambda each: each.file == self._file and each.line < line and which(each)
+            )
+
+    def _scan(self, text: bytes, is_last: bool) -> None:
+        squeezed = squeeze_lines(text)
+        rules = signs.candidates(squeezed)
+        if not rules and TRACEBACK not in squeezed:
+            return
+        lines, margin = Lines(text, self._first_number), CONTEXT_BYTES - 512
+        start = 0 if self._is_at_start else len(Lines(text[:margin], 0).squeezed)
+        end = len(lines.squeezed) - (0 if is_last else len(Lines(text[-margin:], 0).squeezed))
+        for found in Stretch(lines, start, end, self._file, self._rank).evidence(rules):
+            self._findings.add(found)
+
+    def _read_the_end(self, lines: Lines) -> None:
+        """A job that hangs while its ranks meet, for one, shows it only by where its log stops."""
+        last = next(
+            (at for at in range(len(lines))[::-1] if re.search(r"\w", lines.body(at))), None
+        )
+        if last is None or b"alldistributedprocessesregistered" in lines.squeezed:
+            return
+        for name, words in _LAST_WORDS.items():
+            if re.search(words, text := lines.body(last)):
+                place = self._file, lines.number(last), text, lines.rank(last), None
+                cause = CAUSES["world-size-mismatch" if has_too_many_workers(text) else name]
+                self._findings.add(Evidence(cause, Weight.BYSTANDER, *place))

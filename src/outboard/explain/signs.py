@@ -1,0 +1,152 @@
+"""Find the causes' signs in squeezed text.
+
+One pass of RE2 over a stretch tells which few signs may be in it, which keeps a long log quick.
+"""
+
+import functools
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import re2
+
+from outboard.explain.causes import CAUSES
+from outboard.explain.causes.base import Cause, Sign, Weight
+from outboard.explain.lines import Lines, squeeze
+
+_MAX_TRIES = 200  # For one sign in one stretch.
+_MAX_FOUND = 3
+_MAX_SIGN_BYTES = 1000
+_NEAR_BEFORE, _NEAR_AFTER = 14, 8
+_AMID_BYTES = 8000
+_SYMBOLS = {"(": b"(?:", "|": b"|", ")": b")", "#": b"[0-9]{1,30}", "…": b".{0,120}?"}
+# A traceback shows the program's own text, which may quote an error without having met it.
+_FRAME = re.compile(r'File ".*", line \d+(, in \S+)?$')
+_SOURCE = re.compile(
+    r"^[\s│|]*(❱|-+>)?\s*\d{1,4}\s+(│|\s{2,}|raise |if |assert )"
+    r"|^\s*(raise \w|(el)?if .*:$|except\b|# |with .*:$|print\()|^\++ (.*\| )?(grep|echo) "
+)
+RAISED = re.compile(r"(?<!Conda)(?<!CommandNotFound)(Error|Exception): |what\(\):|Last error")
+# What stands before words that are only spoken of: advice, or NCCL's probing of the machine.
+_MENTIONS = re.compile(
+    r"(?i:\b(if|avoids?|prevents?|in case of|(may|might|can) (cause|lead to|result in))\b)"
+    r"[^.:]{0,50}$|NCCL INFO (?!.*(WARN|Error|error:|\]:))"
+)
+_GOES_ON = re.compile(
+    r"\b(retrying|will retry|trying again|(falling|falls|will fall) back|ignoring|skipping"
+    r"|continuing|accepting this|(reduc|halv|lower|decreas)ing (the )?batch|caught exception ')"
+    r"|\b(to recover|recovering|skipped|on (a single GPU|the CPU) instead)\b",
+    re.IGNORECASE,
+)
+_COUNTS_NONE = re.compile(r"(count|errors?|detected|killed)\W{0,3}[:=] ?0$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Rule:
+    cause: Cause
+    sign: Sign
+
+    @property
+    def weight(self) -> Weight:
+        return self.cause.weight if self.sign.weight is None else self.sign.weight
+
+
+def _pattern(words: str) -> bytes:
+    return b"".join(_SYMBOLS.get(letter) or squeeze(letter.encode()) for letter in words)
+
+
+@functools.cache
+def _compiled(words: str) -> re.Pattern[bytes]:
+    """The longest spelling is tried first: `event` must not hide `events`."""
+    spellings = sorted(map(_pattern, _spellings(words)), key=len, reverse=True)
+    return re.compile(b"|".join(dict.fromkeys(spellings)))
+
+
+def _spellings(words: str) -> Iterator[str]:
+    if choice := re.search(r"\(([^()]*)\)", words):
+        for option in choice[1].split("|"):
+            yield from _spellings(words[: choice.start()] + option + words[choice.end() :])
+    else:
+        yield words
+
+
+def _anchors(words: str) -> bytes:
+    """The longest gapless part of each spelling. Gaps would make RE2's table too large."""
+    parts = {max(map(_pattern, spelling.split("…")), key=len) for spelling in _spellings(words)}
+    return b"|".join(sorted(parts)).replace(_SYMBOLS["#"], b"[0-9]+")
+
+
+@functools.cache
+def _sieve() -> tuple[list[Rule], re2.Set]:
+    rules = [
+        Rule(cause, Sign(sign) if isinstance(sign, str) else sign)
+        for cause in CAUSES.values()
+        for sign in cause.signs
+    ]
+    options = re2.Options()
+    options.max_mem = 64 << 20
+    sieve = re2.Set.SearchSet(options)
+    for rule in rules:
+        sieve.Add(_anchors(rule.sign.words))
+    sieve.Compile()
+    return rules, sieve
+
+
+def candidates(squeezed: bytes) -> list[Rule]:
+    rules, sieve = _sieve()
+    return [rules[number] for number in sorted(sieve.Match(squeezed) or ())]
+
+
+def places(rule: Rule, lines: Lines, start: int, end: int) -> Iterator[tuple[int, str]]:
+    """Yield the first few lines between these squeezed offsets that show it: index and text."""
+    pattern, found = _compiled(rule.sign.words), 0
+    for _ in range(_MAX_TRIES):
+        match = pattern.search(lines.squeezed, start, end + _MAX_SIGN_BYTES)
+        if not match or match.start() >= end or found == _MAX_FOUND:
+            return
+        start = match.start() + 1
+        index, (before, rest) = lines.index_at(match.start()), lines.split_at(match.start())
+        text = (before + rest).decode(errors="replace").rstrip()
+        if (
+            _has_word_ends(rule, lines, match, before)
+            and _is_a_failure(rule, before[-300:].decode(errors="replace"), text)
+            and _is_meant(rule, lines, index, text)
+            and _has_its_setting(rule.sign, lines, match.start())
+        ):
+            found += 1
+            yield index, text
+
+
+def _has_word_ends(rule: Rule, lines: Lines, match: re.Match[bytes], before: bytes) -> bool:
+    if re.search(rb"(?<!\\)[A-Za-z]_?\Z|--\Z", before[-3:]):  # A log in JSON writes a break as \n.
+        return False
+    last = lines.split_at(match.end() - 1)[1]
+    goes_on = last[1:2].isdigit() if last[:1].isdigit() else last[1:2].isalpha()
+    return not goes_on or rule.sign.words.endswith("…")
+
+
+def _is_a_failure(rule: Rule, before: str, text: str) -> bool:
+    if _MENTIONS.search(before) or _COUNTS_NONE.search(text):
+        return False
+    is_final = rule.cause.fault in ("device", "scheduler") or "CUDA initialization" in text
+    return is_final or not _GOES_ON.search(text) or bool(RAISED.search(text))
+
+
+def _has_its_setting(sign: Sign, lines: Lines, at: int) -> bool:
+    span = lines.squeezed, max(at - _AMID_BYTES, 0), at + _AMID_BYTES
+    if sign.not_amid and _compiled(sign.not_amid).search(*span):
+        return False
+    return bool(_compiled(sign.amid).search(*span))
+
+
+def _is_meant(rule: Rule, lines: Lines, index: int, text: str) -> bool:
+    sign = rule.sign
+    is_code = _FRAME.search(lines.body(index - 1)) and text.startswith("  ")
+    if is_code or _SOURCE.search(text) or _FRAME.search(text):
+        return False
+    if sign.unless and re.search(sign.unless, text, re.IGNORECASE):
+        return False
+    if sign.line and not re.search(sign.line, text):
+        return False
+    nearby = f"{lines.around(index, _NEAR_BEFORE, _NEAR_AFTER)}\n{text}" if sign.near else ""
+    return bool(re.search(sign.near, nearby, re.IGNORECASE))

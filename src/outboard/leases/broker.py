@@ -1,0 +1,240 @@
+"""All decisions about leases. The daemon runs this for everyone, and a lone user for themselves."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import msgspec
+
+from outboard.errors import LeaseRefused
+from outboard.gpus import survey
+from outboard.gpus.records import Machine
+from outboard.leases import granting, protocol, views
+from outboard.leases.policy import Policy, user_name
+from outboard.leases.store import Drained, Lease, Ledger, Store
+from outboard.leases.upkeep import Upkeep
+from outboard.process.table import Processes
+from outboard.units import duration_text
+
+SAMPLE_SECONDS = 1.0
+MAX_SAMPLE_AGE_SECONDS = 5.0  # Nothing is granted on an older one.
+MAX_LEASES_OF_A_USER = 256
+
+
+@dataclass(frozen=True)
+class Caller:
+    uid: int
+    pid: int
+
+
+@dataclass
+class Broker:
+    store: Store
+    policy: Policy
+    read_gpus: Callable[[], Machine] = survey.read
+    processes: Processes = field(default_factory=Processes)
+    clock: Callable[[], float] = time.monotonic
+    wall_clock: Callable[[], float] = time.time
+
+    def restart(self) -> None:
+        """Nobody could see a warning, or be seen working, while the daemon was down."""
+        with self.store.transaction(is_thorough=True) as ledger:
+            for lease in ledger.live:
+                lease.idle_at = lease.cpu = None
+                if lease.state == "warned":
+                    ledger.move(lease, "active")
+                elif lease.state == "granted":
+                    lease.due_at = self.clock() + granting.BIND_SECONDS
+
+    def handle(self, caller: Caller, request: protocol.Request) -> protocol.Snapshot:
+        sample = (
+            self.read_gpus() if self._needs_sample(request) else None
+        )  # Slow, so not in a transaction.
+        sampled_at, refusal = self.clock(), ""
+        with self.store.transaction() as ledger:
+            self._notice_a_boot(ledger)
+            host, now = ledger.host, self.clock()
+            if sample and (host.sampled_at is None or sampled_at >= host.sampled_at):
+                host.sample, host.sampled_at = sample, sampled_at
+            upkeep = Upkeep(ledger, self.policy, self.processes, now, self.wall_clock())
+            is_passive = isinstance(request, protocol.Look) and not sample
+            if not is_passive:
+                upkeep.run()
+            about = None
+            try:
+                about = self._obey(caller, request, upkeep)
+            except LeaseRefused as error:  # What the upkeep did must still be stored.
+                refusal = str(error)
+            if not is_passive and (
+                sample or now - (host.sampled_at or 0) <= MAX_SAMPLE_AGE_SECONDS
+            ):
+                granting.grant(ledger, self.policy, now, upkeep.wall)
+            if (
+                about
+                and isinstance(request, protocol.Acquire)
+                and about.state == "queued"
+                and not request.wait
+            ):
+                seen = views.snapshot(ledger, caller.uid, now, about)
+                refusal = views.no_gpus(seen, about.note, "Add --wait to queue.")
+                ledger.move(about, "ended", "no GPUs were available")
+            seen = views.snapshot(ledger, caller.uid, now, about)
+        if refusal:
+            raise LeaseRefused(refusal)
+        return msgspec.structs.replace(seen, quota=self.policy.limits_of(caller.uid).max_gpus)
+
+    def _needs_sample(self, request: protocol.Request) -> bool:
+        if not isinstance(request, protocol.Look):
+            return isinstance(request, protocol.Acquire | protocol.Drain)
+        with self.store.transaction() as ledger:  # Of many who wait, one samples for all.
+            self._notice_a_boot(ledger)
+            host, now = ledger.host, self.clock()
+            if is_due := host.sampling_at is None or now - host.sampling_at >= SAMPLE_SECONDS:
+                host.sampling_at = now
+            return is_due or request.is_fresh
+
+    def _notice_a_boot(self, ledger: Ledger) -> None:
+        if ledger.host.boot_id != (boot_id := self.processes.boot_id()):
+            ledger.host.boot_id, ledger.host.sample = boot_id, Machine()
+            ledger.host.sampled_at = ledger.host.sampling_at = None
+            for lease in ledger.live:
+                ledger.move(lease, "ended", "the machine was restarted")
+
+    def _obey(self, caller: Caller, request: protocol.Request, upkeep: Upkeep) -> Lease | None:
+        ledger = upkeep.ledger
+        match request:
+            case protocol.Acquire():
+                return ledger.by_request(caller.uid, request.request_id) or self._enqueue(
+                    caller, request, upkeep
+                )
+            case protocol.Look():
+                return None if request.lease is None else ledger.by_id(request.lease)
+            case protocol.Drain():
+                self._drain(caller, request, upkeep)
+                return None
+        lease = ledger.by_id(request.lease)
+        if lease is None:
+            raise LeaseRefused(
+                f"There is no lease {request.lease}.", "`outboard lease list` shows them."
+            )
+        if lease.uid != caller.uid and not self.policy.is_admin(caller.uid):
+            raise LeaseRefused(
+                f"Lease {lease.id} is {user_name(lease.uid)}'s.", "Ask them, or an administrator."
+            )
+        if isinstance(request, protocol.Release):
+            upkeep.stop(lease, f"released by {user_name(caller.uid)}")
+        elif isinstance(request, protocol.Bind):
+            self._bind(lease, request, ledger)
+        else:
+            self._renew(caller, lease, request.seconds, upkeep)
+        return lease
+
+    def _length(self, uid: int, seconds: float | None) -> float | None:
+        longest = self.policy.limits_of(uid).max_lease
+        if seconds and longest and seconds > longest:
+            raise LeaseRefused(
+                f"The longest lease that you can have is {duration_text(longest)}.",
+                "Ask for less with --for.",
+            )
+        return seconds or (longest and float(longest))
+
+    def _enqueue(self, caller: Caller, request: protocol.Acquire, upkeep: Upkeep) -> Lease:
+        ledger, count = upkeep.ledger, request.count
+        quota, total = self.policy.limits_of(caller.uid).max_gpus, len(ledger.host.sample.gpus)
+        if count > total or (quota is not None and count > quota):
+            why = f"this host has {total}" if count > total else f"your quota is {quota}"
+            seen = views.snapshot(ledger, caller.uid, upkeep.now, None)
+            raise LeaseRefused(
+                views.no_gpus(
+                    seen,
+                    f"you ask for {count}, and {why}",
+                    "Ask for fewer." if total else "Run `outboard doctor`.",
+                )
+            )
+        if sum(lease.uid == caller.uid for lease in ledger.live) >= MAX_LEASES_OF_A_USER:
+            raise LeaseRefused(
+                f"You have {MAX_LEASES_OF_A_USER} leases running or waiting.", "Let some end."
+            )
+        asker = self.processes.find(caller.pid)
+        if asker is None:
+            raise LeaseRefused(
+                "The daemon cannot see your process.",
+                "Ask from the host itself, not from a container.",
+            )
+        seconds = self._length(caller.uid, request.seconds)
+        lease = Lease(
+            0,
+            caller.uid,
+            request.kind,
+            request.label,
+            count,
+            (asker.pid, asker.start),
+            upkeep.wall,
+            seconds,
+            request.preferred,
+        )
+        ledger.add(lease, request.request_id)
+        return lease
+
+    def _bind(self, lease: Lease, request: protocol.Bind, ledger: Ledger) -> None:
+        process = self.processes.find(request.pid)
+        if process is None or process.uid != lease.uid:
+            raise LeaseRefused(
+                f"Process {request.pid} has ended, or is not {user_name(lease.uid)}'s."
+            )
+        if lease.state == "granted":
+            lease.holder, lease.container = (process.pid, process.start), request.container
+            ledger.move(lease, "active")
+        elif lease.holder != (process.pid, process.start) or lease.state not in (
+            "active",
+            "warned",
+        ):
+            raise LeaseRefused(
+                f"Lease {lease.id} is {lease.state}: {lease.note}.", "Ask for another."
+            )
+
+    def _renew(self, caller: Caller, lease: Lease, seconds: float | None, upkeep: Upkeep) -> None:
+        if lease.state not in ("active", "warned"):
+            raise LeaseRefused(
+                f"Lease {lease.id} is {lease.state}.", "Only one that is running can be renewed."
+            )
+        seconds = self._length(lease.uid, seconds or lease.seconds)
+        longest = self.policy.limits_of(lease.uid).max_lease
+        is_wanted = any(
+            other.state == "queued" and other.uid != lease.uid for other in upkeep.ledger.live
+        )
+        is_over = longest and upkeep.now + (seconds or 0) > lease.granted_at + longest
+        if is_over and is_wanted and not self.policy.is_admin(caller.uid):
+            raise LeaseRefused(
+                f"Others are waiting, so a lease may run for {duration_text(longest or 0)} in all.",
+                "Renew it for less, or ask an administrator.",
+            )
+        lease.seconds, lease.expires_at, lease.idle_at = (
+            seconds,
+            seconds and upkeep.now + seconds,
+            None,
+        )
+        upkeep.run()
+
+    def _drain(self, caller: Caller, request: protocol.Drain, upkeep: Upkeep) -> None:
+        if not self.policy.is_admin(caller.uid):
+            raise LeaseRefused("Only an administrator can drain a GPU, or resume one.", "Ask one.")
+        host = upkeep.ledger.host
+        uuids = [
+            gpu.uuid
+            for gpu in host.sample.gpus
+            if gpu.uuid and request.gpu in (None, str(gpu.index), gpu.uuid)
+        ]
+        uuids += [uuid for uuid in host.drains if request.gpu in (None, uuid)]
+        if not uuids:
+            raise LeaseRefused(
+                f"No GPU {request.gpu or ''} answers here.", "`outboard host status` lists them."
+            )
+        for uuid in uuids:
+            host.drains.pop(uuid, None)
+            if request.reason is not None:
+                host.drains[uuid] = Drained(
+                    request.reason,
+                    request.deadline_seconds and upkeep.wall + request.deadline_seconds,
+                )
+        upkeep.run()

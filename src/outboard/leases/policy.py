@@ -1,0 +1,94 @@
+"""The administrator's file: who may have how much, and for how long."""
+
+import contextlib
+import grp
+import os
+import pwd
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from outboard.errors import BadSetting
+from outboard.stored import read_toml
+from outboard.units import parse_duration
+
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 1 << 20
+
+
+class Seconds(float):
+    """Written with a unit, as in "30m"."""
+
+
+class Limits(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    max_gpus: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    max_lease: Seconds | None = None
+
+
+class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    version: int
+    socket: str = "/run/outboard/host.sock"
+    database: str = "/var/lib/outboard/leases.db"
+    admins: tuple[str, ...] = ()  # Beside root, and the daemon's own account.
+    max_gpus: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    max_lease: Seconds | None = Seconds(24 * 3600)
+    idle_limit: Seconds = Seconds(30 * 60)
+    warning: Seconds = Seconds(10 * 60)
+    reclaim_idle: Literal["when-wanted", "always", "never"] = "when-wanted"
+    users: dict[str, Limits] = {}
+    groups: dict[str, Limits] = {}
+
+    def limits_of(self, uid: int) -> Limits:
+        """A user's own entry wins, then the most generous of their groups'."""
+        own = self.users.get(user_name(uid), Limits())
+        shared = (
+            [self.groups[name] for name in _groups_of(uid) if name in self.groups]
+            if self.groups
+            else []
+        )
+        gpus = [each.max_gpus for each in shared if each.max_gpus is not None]
+        times = [each.max_lease for each in shared if each.max_lease]
+        return Limits(
+            max(gpus, default=self.max_gpus) if own.max_gpus is None else own.max_gpus,
+            own.max_lease or max(times, default=self.max_lease),
+        )
+
+    def is_admin(self, uid: int) -> bool:
+        return uid in (0, os.geteuid()) or user_name(uid) in self.admins
+
+
+ALONE = Policy(FORMAT_VERSION, max_lease=None)  # With nobody to be fair to, a lease has no end.
+
+
+def user_name(uid: int) -> str:
+    with contextlib.suppress(KeyError):
+        return pwd.getpwuid(uid).pw_name
+    return str(uid)
+
+
+def _groups_of(uid: int) -> list[str]:
+    names = []
+    with contextlib.suppress(KeyError):
+        account = pwd.getpwuid(uid)
+        for number in os.getgrouplist(account.pw_name, account.pw_gid):
+            with contextlib.suppress(KeyError):
+                names.append(grp.getgrgid(number).gr_name)
+    return names
+
+
+def _seconds(_: type, value: object) -> Seconds:
+    try:
+        return Seconds(parse_duration(str(value)))
+    except BadSetting as error:
+        raise ValueError(str(error)) from None
+
+
+def load(path: Path) -> Policy:
+    return read_toml(
+        path,
+        lambda fields: msgspec.convert(fields, Policy, dec_hook=_seconds),
+        FORMAT_VERSION,
+        MAX_FILE_BYTES,
+        "It needs at least `version = 1`. docs/shared-host.md lists its keys.",
+    )

@@ -1,0 +1,1 @@
+"""Child processes, threads and locks. These modules use only the standard library."""

@@ -1,0 +1,1 @@
+"""Slurm and PBS: allocations, site profiles, job scripts and the queue."""

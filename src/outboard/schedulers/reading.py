@@ -1,0 +1,132 @@
+"""Read a job script's directives and commands, without running it."""
+
+import codecs
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from outboard.errors import BadSetting
+from outboard.schedulers.request import Request
+
+MAX_SCRIPT_BYTES = 1 << 20
+MAX_COMMAND_CHARS = 8000  # No more of one command is looked at.
+_DIRECTIVE = re.compile(r"#(PBS|SBATCH)\s+(.*)")
+_SLURM_SHORT = {
+    "N": "nodes",
+    "n": "ntasks",
+    "t": "time",
+    "A": "account",
+    "p": "partition",
+    "G": "gpus",
+}
+
+
+@dataclass
+class Script:
+    data: bytes
+    scheduler: str | None = None
+    options: dict[str, tuple[int, str]] = field(default_factory=dict)  # Each one's line and value.
+    late: list[int] = field(default_factory=list)  # Lines of directives that are ignored.
+    commands: list[tuple[int, str]] = field(default_factory=list)
+
+    def text(self, *names: str) -> str | None:
+        return next((self.options[name][1] for name in names if name in self.options), None)
+
+    def number(self, *names: str) -> int | None:
+        found = re.fullmatch(r"(?:[\w.-]+:)*(\d{1,7})", self.text(*names) or "")
+        return int(found[1]) if found else None
+
+    @property
+    def request(self) -> Request:
+        nodes = self.number("nodes", "select")
+        gpus = self.number("gpus-per-node", "ngpus", "gres-gpu")
+        if gpus is None and (total := self.number("gpus")):
+            gpus = total if self.scheduler == "pbs" else total // (nodes or 1)
+        if gpus is None and (each := self.number("gpus-per-task")):
+            gpus = each * (
+                self.number("ntasks-per-node")
+                or (self.number("ntasks") or nodes or 1) // (nodes or 1)
+            )
+        return Request(
+            nodes, gpus, self._seconds(), self.text("account", "A"), self.text("partition", "q")
+        )
+
+    def _seconds(self) -> int | None:
+        found = re.fullmatch(
+            r"(?:(\d{1,4})-)?(\d{1,9}(?::\d{1,9}){0,2})", self.text("time", "walltime") or ""
+        )
+        if not found:
+            return None
+        parts = list(map(int, found[2].split(":")))
+        if found[1]:  # Days, and then hours first.
+            parts += [0] * (3 - len(parts))
+        elif len(parts) == 1 and self.scheduler == "slurm":  # Minutes.
+            parts.append(0)
+        return int(found[1] or 0) * 86400 + sum(
+            n * 60**place for place, n in enumerate(parts[::-1])
+        )
+
+
+def read_script(path: Path) -> Script:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_SCRIPT_BYTES + 1)
+    except OSError as error:
+        raise BadSetting(
+            f"Cannot read {path}: {error.strerror}.", "Name the job's script."
+        ) from None
+    if len(data) > MAX_SCRIPT_BYTES:
+        raise BadSetting(f"{path} is over {MAX_SCRIPT_BYTES >> 20} MB.", "Name the job's script.")
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    script, is_continued = Script(data), False
+    for number, line in enumerate(
+        re.split(r"\r\n?|\n", data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")), 1
+    ):
+        line = line[:MAX_COMMAND_CHARS]
+        if directive := _DIRECTIVE.match(line.lstrip()):
+            script.scheduler = script.scheduler or ("pbs" if directive[1] == "PBS" else "slurm")
+            if script.commands or (line[0] != "#" and script.scheduler == "slurm"):
+                script.late.append(number)
+            script.options |= {
+                name: (number, value) for name, value in _options(*directive.groups())
+            }
+        elif command := re.sub(r"(^|\s)#.*", "", line).strip():
+            if is_continued:
+                number, start = script.commands.pop()
+                command = f"{start} {command}"[-MAX_COMMAND_CHARS:]
+            is_continued = command.endswith("\\")
+            script.commands.append((number, command.removesuffix("\\")))
+    script.commands = _with_numbers(script.commands)
+    return script
+
+
+def _options(kind: str, text: str) -> list[tuple[str, str]]:
+    text = re.sub(r"\s#.*|[\"']", "", text)
+    if kind == "PBS":
+        found = re.findall(r"(?<!\S)-([Aq])\s*(\S+)", text)
+        for resources in re.findall(r"(?<!\S)-l\s*(\S+)", text):
+            found += re.findall(r"(\w+)=((?<=walltime=)[\d:]+|[^:,+]+)", resources)
+            if "+" in resources or re.search(r"select=\D", resources):  # Chunks of several shapes.
+                found = [pair for pair in found if pair[0] not in ("select", "ngpus", "mpiprocs")]
+        return found
+    found = re.findall(r"(?<!\S)--([\w-]+)(?:=|\s+(?!-))(\S+)", text)
+    found += [
+        (_SLURM_SHORT[letter], value)
+        for letter, value in re.findall(r"(?<!\S)-([NntApG])\s*(\S+)", text)
+    ]
+    gres = (re.search(r"(?:^|,)gpu(:[^,]+)?", value) for name, value in found if name == "gres")
+    return found + [("gres-gpu", (gpu[1] or ":1")[1:]) for gpu in gres if gpu]
+
+
+def _with_numbers(commands: list[tuple[int, str]]) -> list[tuple[int, str]]:
+    """Fill in the variables that were set to plain numbers."""
+    known: dict[str, str] = {}
+    filled = []
+    for number, command in commands:
+        command = re.sub(r'"?\$\{?(\w+)\}?"?', lambda use: known.get(use[1], use[0]), command)
+        if setting := re.fullmatch(r"(?:export )?(\w+)=(.*)", command):
+            known.pop(setting[1], None)
+            if setting[2].strip("\"'").isdigit():
+                known[setting[1]] = setting[2].strip("\"'")
+        filled.append((number, command))
+    return filled

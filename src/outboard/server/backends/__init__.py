@@ -1,0 +1,1 @@
+"""What differs between a CUDA server and a CPU one."""

@@ -1,0 +1,61 @@
+"""What a session keeps beside its tensors: generators and timing events."""
+
+import itertools
+from typing import Any, TypeAlias
+
+import torch
+
+from outboard.server.backends.base import Backend
+from outboard.wire import messages
+
+GeneratorCommand: TypeAlias = (
+    messages.Seed
+    | messages.CopyGenerator
+    | messages.DropGenerator
+    | messages.GetGeneratorState
+    | messages.SetGeneratorState
+)
+EventCommand: TypeAlias = messages.RecordEvent | messages.DropEvent | messages.TimeEvents
+
+
+class Generators(dict[int, torch.Generator]):
+    def __init__(self, backend: Backend) -> None:
+        super().__init__(enumerate(backend.default_generators))
+        self._backend = backend
+
+    def perform(self, command: GeneratorCommand) -> messages.Done | None:
+        match command:
+            case messages.Seed():
+                self._made(command.generator, command.device).manual_seed(command.seed)
+            case messages.CopyGenerator():
+                state = self[command.source].get_state()
+                self._made(command.target, command.device).set_state(state)
+            case messages.DropGenerator():
+                self.pop(command.generator, None)
+            case messages.GetGeneratorState():
+                return messages.Done(self[command.generator].get_state().numpy().tobytes())
+            case messages.SetGeneratorState():
+                return messages.Done(self._backend.restore(self[command.generator], command.state))
+        return None
+
+    def _made(self, number: int, index: int) -> torch.Generator:
+        if number not in self:
+            self[number] = torch.Generator(self._backend.default_generators[index].device)
+        return self[number]
+
+
+class Events:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._marks: dict[int, Any] = {}
+
+    def perform(self, command: EventCommand) -> messages.Done | None:
+        match command:
+            case messages.RecordEvent():
+                self._marks[command.event] = self._backend.record(command.device)
+            case messages.DropEvent():
+                self._marks.pop(command.event, None)
+            case messages.TimeEvents():
+                pairs = itertools.pairwise(self._marks[event] for event in command.events)
+                return messages.Done([self._backend.elapsed_ms(*pair) for pair in pairs])
+        return None

@@ -1,0 +1,1 @@
+"""Run a session's calls, and contain their failures."""

@@ -1,0 +1,1 @@
+"""The server's first process. It forks the sessions, so nothing here may touch CUDA."""

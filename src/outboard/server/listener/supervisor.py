@@ -1,0 +1,234 @@
+"""The listener's record of its sessions: start them, hear from them, and say how each ended."""
+
+import collections
+import contextlib
+import os
+import re
+import secrets
+import selectors
+import signal
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NoReturn
+
+from outboard.server.session import control
+from outboard.server.session.process import Options, run_session
+from outboard.wire.handshake import End, Refusal, Resume
+
+MAX_REMEMBERED_ENDINGS = 1024
+MAX_LINE_BYTES = 2000
+MAX_REMEMBERED_LINES = 256
+STOP_SECONDS = 2.0
+_TIME_STAMP = re.compile(r"^\[?[A-Z]\d{4} [\d:.]+ ")  # As PyTorch's logs start.
+
+# Takes a line, and whether it is a session's own output rather than an event.
+Log = Callable[[str, bool], None]
+
+
+@dataclass
+class _Lines:
+    """Splits what a session writes to a socket."""
+
+    source: socket.socket
+    is_open: bool = True
+    _unfinished: bytes = b""
+
+    def read(self) -> list[str]:
+        try:
+            data = self.source.recv(1 << 18)
+        except BlockingIOError:
+            return []
+        except OSError:
+            data = b""
+        self.is_open = bool(data)
+        *lines, rest = (self._unfinished + (data or b"\n")).split(b"\n")
+        self._unfinished = rest[:MAX_LINE_BYTES]
+        return [line[:MAX_LINE_BYTES].decode(errors="replace") for line in lines if line.strip()]
+
+
+@dataclass
+class _Child:
+    name: str  # A secret between the client and the server. Logs use the number.
+    number: int
+    process: int
+    reports: _Lines
+    output: _Lines
+    attempt: int = 0
+    ending: str = ""
+    assertion: str = ""  # A device-side assert's text is only printed.
+    printed: set[str] = field(default_factory=set)
+
+
+class Children:
+    def __init__(
+        self, options: Options, max_sessions: int, selector: selectors.BaseSelector, log: Log
+    ) -> None:
+        self._options, self._max_sessions = options, max_sessions
+        self._selector, self._log = selector, log
+        self._children: dict[str, _Child] = {}
+        self._endings: collections.OrderedDict[str, Refusal] = collections.OrderedDict()
+        self._last_number = 0
+
+    def start(self, connection: socket.socket, peer: str, gpus: tuple[int, ...]) -> Refusal | None:
+        if max(gpus, default=0) >= (count := len(self._options.facts.gpus)):
+            return Refusal(
+                f"The program asks for GPU {max(gpus)}, and the server offers {count}.",
+                "Correct --gpus or CUDA_VISIBLE_DEVICES, or start the server with more.",
+            )
+        if self._count_living() >= self._max_sessions:
+            return Refusal(
+                f"It has reached its limit of {self._max_sessions} sessions.",
+                "Try again when one has ended, or restart it with a higher --max-sessions.",
+            )
+        name = secrets.token_hex(16)
+        try:
+            with contextlib.ExitStack() as theirs:
+                reports, their_reports = socket.socketpair()
+                theirs.enter_context(their_reports)
+                output, their_output = socket.socketpair()
+                theirs.enter_context(their_output)
+                process = os.fork()
+                if process == 0:
+                    self._become(
+                        name, gpus, connection, their_reports, their_output, [reports, output]
+                    )
+        except OSError as error:
+            cause = f"It cannot start a process: {error.strerror}."
+            return Refusal(cause, "Try again when its machine is less busy.")
+        self._last_number += 1
+        child = _Child(name, self._last_number, process, _Lines(reports), _Lines(output))
+        self._children[name] = child
+        for source in (reports, output):
+            source.setblocking(False)
+            self._selector.register(source, selectors.EVENT_READ, lambda: self._hear(child))
+        self._note(child, f"opened for {peer}, in process {process}")
+        return None
+
+    def grant(self, wish: Resume | End, connection: socket.socket, peer: str) -> Refusal | None:
+        self.reap()
+        child = self._children.get(wish.session)
+        if child is None:
+            unknown = "It has no such session, so it has been restarted since."
+            return self._endings.get(wish.session, Refusal(unknown, ""))
+        if isinstance(wish, End):
+            child.ending = "the client left"
+            os.kill(child.process, signal.SIGKILL)
+            return Refusal("The session has been ended.", "")
+        if wish.attempt > child.attempt and not child.ending:
+            child.attempt = wish.attempt
+            # If the session is just ending, the client finds this connection closed and asks again.
+            with contextlib.suppress(OSError):
+                control.pass_connection(child.reports.source, connection, wish.last_frame)
+                self._note(child, f"resumed for {peer}")
+        return None
+
+    def reap(self) -> None:
+        for child in list(self._children.values()):
+            process, status = os.waitpid(child.process, os.WNOHANG)
+            if process:
+                self._bury(child, status)
+
+    def stop_all(self) -> None:
+        """Let each session tell its client, and kill those that are too slow."""
+        for child in self._children.values():
+            child.ending = child.ending or "the server was stopped"
+            with contextlib.suppress(OSError):
+                child.reports.source.shutdown(socket.SHUT_WR)
+        deadline = time.monotonic() + STOP_SECONDS
+        while self._children and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self.reap()
+        for child in list(self._children.values()):
+            os.kill(child.process, signal.SIGKILL)
+            self._bury(child, os.waitpid(child.process, 0)[1])
+
+    def _count_living(self) -> int:
+        """A client can see its session end, and ask for another, before the process is reaped."""
+        for child in self._children.values():
+            self._hear(child)
+        return sum(not child.ending for child in self._children.values())
+
+    def _note(self, child: _Child, event: str) -> None:
+        self._log(f"session {child.number} {event}", False)
+
+    def _hear(self, child: _Child) -> None:
+        for lines in (child.output, child.reports):
+            if not lines.is_open:
+                continue
+            for line in lines.read():
+                if lines is child.output:
+                    self._pass_on(child, line)
+                elif line.startswith(control.ENDED):
+                    child.ending = line.removeprefix(control.ENDED)
+                else:
+                    self._note(child, line)
+            if not lines.is_open:
+                self._selector.unregister(lines.source)
+
+    def _pass_on(self, child: _Child, line: str) -> None:
+        """A kernel prints its warning at each call, and its assertion from each thread."""
+        is_assertion = "Assertion" in line
+        if is_assertion:
+            child.assertion = child.assertion or line
+        gist = "Assertion" if is_assertion else _TIME_STAMP.sub("", line)
+        if gist not in child.printed and control.EXPECTED_WARNING not in line:
+            if len(child.printed) >= MAX_REMEMBERED_LINES:
+                child.printed.clear()
+            child.printed.add(gist)
+            self._log(f"session {child.number} printed: {line}", True)
+
+    def _bury(self, child: _Child, status: int) -> None:
+        del self._children[child.name]
+        self._hear(child)
+        for lines in (child.output, child.reports):
+            if lines.is_open:
+                lines.is_open = False
+                self._selector.unregister(lines.source)
+            lines.source.close()
+        code = os.waitstatus_to_exitcode(status)
+        has_crashed = code not in (0, -signal.SIGKILL)
+        if not child.ending:
+            how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
+            child.ending = f"its process crashed ({how})"
+            if code == -signal.SIGKILL:
+                child.ending = "its process was killed, perhaps because the host ran out of memory"
+        ending = f"{child.ending.rstrip('.')}. {child.assertion}".strip()
+        self._note(child, f"ended: {ending}")
+        self._endings[child.name] = Refusal(
+            f"The session has ended: {ending}", "", has_crashed, code == control.DEVICE_FAILED
+        )
+        if len(self._endings) > MAX_REMEMBERED_ENDINGS:
+            self._endings.popitem(last=False)
+
+    def _become(
+        self,
+        name: str,
+        gpus: tuple[int, ...],
+        connection: socket.socket,
+        reports: socket.socket,
+        output: socket.socket,
+        listeners_ends: list[socket.socket],
+    ) -> NoReturn:
+        try:
+            signal.set_wakeup_fd(-1)
+            # Ctrl-C goes to the whole group. The listener ends its sessions in good order.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            # A copy left open here would hide the listener's end from another session.
+            watched = [key.fileobj for key in self._selector.get_map().values()]
+            self._selector.close()
+            for other in (*watched, *listeners_ends):
+                if isinstance(other, socket.socket) and other is not connection:
+                    other.close()
+            for descriptor in (1, 2):
+                os.dup2(output.fileno(), descriptor)
+            run_session(name, connection, reports, self._options.choosing(gpus))
+        except BaseException:
+            traceback.print_exc()
+            sys.stderr.flush()
+        finally:
+            os._exit(1)

@@ -1,0 +1,1 @@
+"""A session's storages, and the cache of uploads."""

@@ -1,0 +1,141 @@
+"""A session's compiled graphs.
+
+The client traced them on fake tensors, whose strides are not always the device's. So each is
+traced again here, on the real ones, and its results are given the strides that the client expects.
+"""
+
+import operator
+import time
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from outboard.server.backends.base import Backend
+from outboard.server.operations.compiled_captures import CapturedResults, CompiledCapture
+from outboard.server.operations.decode_call import device_among, resolve_node
+from outboard.wire import graphs, messages, plans
+
+MAX_PROBLEM_CHARS = 500
+MAX_CAPTURED_SHAPES = 8  # For each graph. Each has memory of its own.
+aten = torch.ops.aten
+# Whether these can be views depends on strides. The graphs are functional, so a copy will do.
+_RESHAPES = (aten.view.default, aten._unsafe_view.default)
+_NEED_DENSE_ROWS = (aten.view.dtype, aten.view_as_complex.default)
+
+
+class Graphs:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._captures: dict[int, dict[bytes, CompiledCapture]] = {}  # By number, then by shapes.
+        self._captured_results: CapturedResults = weakref.WeakSet()
+        self._defined: dict[int, graphs.Graph] = {}
+        self._runners: dict[int, Callable[..., Any]] = {}
+        self._seconds, self._problem, self._has_compiled = 0.0, "", False
+
+    def define(self, number: int, graph: graphs.Graph) -> None:
+        self.drop(number)
+        self._defined[number] = graph
+
+    def drop(self, number: int) -> None:
+        self._defined.pop(number, None)
+        self._runners.pop(number, None)
+        self._captures.pop(number, None)
+
+    def report(self) -> messages.Compiling:
+        problem, self._problem = self._problem, ""
+        return messages.Compiling(self._seconds, problem)
+
+    def kernel_for(self, operation: plans.Operation) -> Callable[..., Any]:
+        shapes = messages.encode(operation)
+
+        def run(number: int, inputs: Any, written: Any, integers: Any, reals: Any) -> Any:
+            def call(*tensors: Any) -> Any:
+                return self._run(number, tensors, [*integers, *reals])
+
+            if not self._defined[number].how.captures or self._backend.is_capturing:
+                return call(*inputs, *written)
+            capture = self._capture_for(number, shapes, operation.device)
+            return capture.run(call, [*inputs, *written], len(inputs))
+
+        return run
+
+    def _capture_for(self, number: int, shapes: bytes, index: int) -> CompiledCapture:
+        captures = self._captures.setdefault(number, {})  # The one used longest ago is first.
+        capture = captures.pop(shapes, None)
+        captures[shapes] = capture or CompiledCapture(self._backend, index, self._captured_results)
+        if len(captures) > MAX_CAPTURED_SHAPES:
+            del captures[next(iter(captures))]
+        return captures[shapes]
+
+    def _run(self, number: int, tensors: Sequence[Any], numbers: Sequence[Any]) -> Any:
+        started = time.perf_counter()
+        if number not in self._runners:
+            graph = self._defined[number]
+            function = _rebuild(graph, device_among(tensors))
+            if graph.how.compiler != "eager":
+                function = self._compile(function, graph.how.compiler == "max-autotune")
+            self._runners[number] = function
+        results = self._runners[number](*tensors, *numbers)
+        if self._has_compiled:
+            self._has_compiled = False
+            self._seconds += time.perf_counter() - started
+        return results
+
+    def _compile(self, plain: Callable[..., Any], autotunes: bool) -> Callable[..., Any]:
+        """Dynamo compiles the first shapes alone, and then once more for the sizes that vary."""
+        from torch._dynamo.exc import TorchDynamoException
+
+        def inductor(module: torch.fx.GraphModule, examples: Any) -> Any:
+            from torch._inductor import compile, list_mode_options
+
+            self._has_compiled = True
+            # Never with Inductor's CUDA graphs, whose results are overwritten by the next call.
+            mode = "max-autotune-no-cudagraphs" if autotunes else "default"
+            return compile(module, examples, dict(list_mode_options(mode)))
+
+        function: Callable[..., Any] = torch.compile(plain, backend=inductor)
+
+        def run(*arguments: Any) -> Any:
+            nonlocal function
+            if self._backend.is_capturing:  # Compiling would spoil the capture.
+                with torch.compiler.set_stance("eager_on_recompile"):
+                    return function(*arguments)
+            try:
+                return function(*arguments)
+            except TorchDynamoException as error:  # Nothing of the graph has run yet.
+                function = plain
+                self._problem = str(error).strip().partition("\n\n")[0][:MAX_PROBLEM_CHARS]
+            return plain(*arguments)
+
+        return run
+
+
+def _rebuild(graph: graphs.Graph, device: torch.device) -> Callable[..., Any]:
+    if graph.inputs + len(graph.nodes) > graphs.MAX_GRAPH_NODES:
+        raise ValueError(f"a graph may have at most {graphs.MAX_GRAPH_NODES:,} nodes")
+    built = torch.fx.Graph()
+    call = built.call_function
+    values = [built.placeholder(f"input_{number}") for number in range(graph.inputs)]
+    for node in graph.nodes:
+        if isinstance(node, graphs.Pick):
+            values.append(call(operator.getitem, (values[node.source.number], node.index)))
+            continue
+        op, arguments, keywords = resolve_node(node, values, device)
+        if op in _NEED_DENSE_ROWS:
+            arguments[0] = call(aten.contiguous.default, (arguments[0],))
+        values.append(
+            call(aten.reshape.default if op in _RESHAPES else op, (*arguments,), keywords)
+        )
+    results = []
+    for result in graph.results:
+        value, order = values[result.source.number], result.order
+        if order is not None and list(order) == sorted(order):
+            value = call(aten.contiguous.default, (value,))
+        elif order is not None:
+            value = call(aten.contiguous.default, (call(aten.permute.default, (value, order)),))
+            value = call(aten.permute.default, (value, [order.index(n) for n in sorted(order)]))
+        results.append(value)
+    built.output(results)
+    return torch.fx.GraphModule(torch.nn.Module(), built).forward

@@ -1,0 +1,1 @@
+"""A session's process: its connection, its threads and its loop over frames."""

@@ -23,7 +23,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 # PyTorch's test helpers ask for the device as they are imported. They must find no user's server.
 _closed_port = socket.socket()
 _closed_port.bind(("127.0.0.1", 0))
-os.environ["RGPU_OPSERVER"] = f"127.0.0.1:{_closed_port.getsockname()[1]}"
+NO_SERVER = os.environ["RGPU_OPSERVER"] = f"127.0.0.1:{_closed_port.getsockname()[1]}"
 
 
 def pytest_runtest_setup(item):
@@ -56,15 +56,23 @@ def private_settings(tmp_path_factory):
         patch.setenv("RGPU_TOKEN", rig.TOKEN)
         for name, value in rig.device_variables(tmp_path_factory.mktemp("device")).items():
             patch.setenv(name, value)
-        with rig.serving(*(("--devices", "2") if rig.DEVICE == "cpu" else ())) as server:
-            patch.setenv("RGPU_OPSERVER", server.address)
-            yield server
+        patch.setenv("RGPU_OPSERVER", NO_SERVER)
+        yield
 
 
 @pytest.fixture(scope="session")
-def server(private_settings):
-    """The server that RGPU_OPSERVER names, here and in children. TEST_DEVICE chooses its device."""
-    return private_settings
+def shared_server(private_settings):
+    """It starts when a test first asks for it. TEST_DEVICE chooses its device."""
+    with rig.serving(*(("--devices", "2") if rig.DEVICE == "cpu" else ())) as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def server(shared_server):
+    """The server that RGPU_OPSERVER names, here and in children, for the rest of the file."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RGPU_OPSERVER", shared_server.address)
+        yield shared_server
 
 
 @pytest.fixture(scope="session")

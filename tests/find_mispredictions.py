@@ -56,36 +56,37 @@ class Audit:
     def __init__(self):
         self.wrong = {}  # By operation: the conditions that each mispredicted call met.
 
-    def are_needed(self, traits, arguments):
+    def are_needed(self, call):
         return True
 
-    def apply(self, traits, arguments, predicted):
+    def apply(self, call, predicted):
         return None
 
-    def learn(self, traits, arguments, predicted, real):
+    def learn(self, call, predicted, real):
         # The core gives a structured operation CUDA's strides. A CPU's are repaired by a copy.
-        with_strides = rig.NATIVE == "cuda" or not catalog.is_structured(traits.name)
-        for ours, theirs in zip(predicted[: traits.first_note], real, strict=False):
+        with_strides = rig.NATIVE == "cuda" or not catalog.is_structured(call.name)
+        for ours, theirs in zip(predicted[: call.first_auxiliary], real, strict=False):
             are_empty = all(isinstance(p, plans.Layout) and not p.span for p in (ours, theirs))
             if _essence(ours, with_strides) != _essence(theirs, with_strides) or (
                 are_empty and (ours.dtype, ours.sizes) != (theirs.dtype, theirs.sizes)
             ):
-                met = frozenset(corrections.conditions_met(arguments))
-                self.wrong.setdefault(traits.base_name, set()).add(met)
+                met = frozenset(corrections.conditions_met(call.arguments))
+                self.wrong.setdefault(plans.base_name_of(call.name), set()).add(met)
 
 
 class Refusals:
-    """Takes the place of a session's doubts, and notes what failed although the CPU allowed it."""
+    """Replaces a session's expected failures, and notes what failed although the CPU allowed it."""
 
     def __init__(self):
         self.allowed = {}  # In this sample, by the operation's full name.
         self.refused, self.taken = set(), set()  # Each has base names with first dtypes.
 
-    def about(self, traits, arguments, objection):
-        layouts = list(plans.layouts_in(arguments))
-        is_allowed = not objection or expected_failures._ONLY_THE_CPU_LACKS.search(objection)
+    def suspect(self, call, cpu_error):
+        layouts = list(plans.layouts_in(call.arguments))
+        is_allowed = not cpu_error or expected_failures._ONLY_THE_CPU_LACKS.search(cpu_error)
         if is_allowed and layouts and all(layout.numel for layout in layouts):
-            self.allowed[traits.name] = traits.base_name, plans.DTYPE_NAMES[layouts[0].dtype]
+            dtype = plans.DTYPE_NAMES[layouts[0].dtype]
+            self.allowed[call.name] = plans.base_name_of(call.name), dtype
 
     def try_every_dtype(self, op):
         for dtype in DTYPES:
@@ -118,15 +119,15 @@ def main():
         os.environ.update(rig.device_variables(Path(folder)), RGPU_TOKEN=rig.TOKEN)
         with rig.serving() as server:
             os.environ["RGPU_OPSERVER"] = server.address
-            object.__setattr__(session.current(), "corrections", audit)
+            session.current().corrections = audit
             for name in operator_database.OPERATIONS:
                 operator_database.outcomes(name, "rgpu")
-            session.reset()
-            object.__setattr__(session.current(), "doubts", refusals)
+            rgpu.reset()
+            session.current().expected_failures = refusals
             with warnings.catch_warnings(action="ignore"), rig.reading_zeros():
                 for op in operator_database.OPERATIONS.values() if rig.NATIVE == "cuda" else ():
                     refusals.try_every_dtype(op)
-            session.reset()
+            rgpu.reset()
     importlib.reload(mispredicted)  # Another run may have added to it meanwhile.
     tables = {"CPU": mispredicted.CPU, "CUDA": mispredicted.CUDA}
     lacking = tables["LACKING_ON_CUDA"] = mispredicted.LACKING_ON_CUDA

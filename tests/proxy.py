@@ -23,6 +23,7 @@ class Proxy:
         self.server_port = server_port  # None is an outage: new connections are closed.
         self.delay_seconds = 0
         self.connections = self.traps_sprung = 0
+        self.swallowed = {"up": bytearray(), "down": bytearray()}
         self._pairs, self._silenced, self._trap = [], set(), None
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -91,5 +92,7 @@ class Proxy:
                     trap[1] -= len(data)
                 if (pair, way) not in self._silenced:
                     sink.sendall(data)
+                else:
+                    self.swallowed[way] += data
         if (pair, way) not in self._silenced:
             _reset(sink)

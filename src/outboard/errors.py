@@ -62,7 +62,7 @@ def raise_unsupported(message: str) -> NoReturn:
 class RemoteError(OutboardError):
     """An operation failed on the server. It is also an instance of the error's usual type."""
 
-    op = ""  # Its name, or what the program was doing.
+    op = ""  # The operation's name, or what the program was doing.
     remote_message = ""  # The server's own words.
 
 

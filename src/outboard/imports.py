@@ -1,4 +1,8 @@
-"""Act when the program imports a module, without paying for that import otherwise."""
+"""Act when the program imports a module, without paying for that import otherwise.
+
+Every Python under `outboard run` imports this as it starts. wrapt has such hooks too, but takes
+several times as long to import, and may be missing where outboard is only on PYTHONPATH.
+"""
 
 import importlib.machinery
 import sys

@@ -1,4 +1,4 @@
-"""Every environment variable that outboard reads: its name, type, default and meaning."""
+"""All of outboard's environment variables. docs/reference.md describes the public ones."""
 
 import contextlib
 import os
@@ -16,6 +16,7 @@ T = TypeVar("T")
 
 DEFAULT_PORT, DEFAULT_SHIM_PORT = 9720, 9713
 MAX_VALUE_CHARS = 1024
+TRUE_WORDS, FALSE_WORDS = ("1", "true", "yes", "on"), ("0", "false", "no", "off")
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,6 @@ class Setting(Generic[T]):
     name: str
     parse: Callable[[str], T]
     default: T
-    help: str
 
     def read(self, variables: Mapping[str, str] = os.environ) -> T:
         """Return the value now in the environment. A blank one counts as unset."""
@@ -39,9 +39,9 @@ class Setting(Generic[T]):
 
 
 def _flag(text: str) -> bool:
-    if text.lower() in ("1", "true", "yes", "on"):
+    if text.lower() in TRUE_WORDS:
         return True
-    if text.lower() in ("0", "false", "no", "off"):
+    if text.lower() in FALSE_WORDS:
         return False
     raise ValueError("it must be 1 or 0")
 
@@ -64,48 +64,35 @@ def _sendable(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-OPSERVER = Setting("RGPU_OPSERVER", str, f"127.0.0.1:{DEFAULT_PORT}", "The server's address.")
-SHIM_SERVER = Setting("RGPU_SERVER", str, f"127.0.0.1:{DEFAULT_SHIM_PORT}", "The shim's server.")
-TOKEN = Setting("RGPU_TOKEN", _sendable, "", "The secret that client and server share.")
-ALLOW_VERSION_MISMATCH = Setting(
-    "RGPU_ALLOW_VERSION_MISMATCH", _flag, False, "Use a server with another torch major.minor."
-)
-RECONNECT_SECONDS = Setting(
-    "RGPU_RECONNECT_SECONDS", _seconds, 60.0, "How long a client tries to mend a broken link."
-)
-BLOCKING = Setting("RGPU_BLOCKING", _flag, False, "Wait after every operation.")
-SESSION_GRACE = Setting(
-    "RGPU_SESSION_GRACE", _seconds, 120.0, "How long a server keeps a disconnected session."
-)
-TF32 = Setting[bool | None](
-    "RGPU_TF32", _flag, None, "Allow or forbid TF32 on a server. Unset, it follows each client."
-)
+OPSERVER = Setting("RGPU_OPSERVER", str, f"127.0.0.1:{DEFAULT_PORT}")
+SHIM_SERVER = Setting("RGPU_SERVER", str, f"127.0.0.1:{DEFAULT_SHIM_PORT}")
+TOKEN = Setting("RGPU_TOKEN", _sendable, "")
+ALLOW_VERSION_MISMATCH = Setting("RGPU_ALLOW_VERSION_MISMATCH", _flag, False)
+RECONNECT_SECONDS = Setting("RGPU_RECONNECT_SECONDS", _seconds, 60.0)
+BLOCKING = Setting("RGPU_BLOCKING", _flag, False)
+SESSION_GRACE = Setting("RGPU_SESSION_GRACE", _seconds, 120.0)
+TF32 = Setting[bool | None]("RGPU_TF32", _flag, None)
 ALLOCATOR = tuple(  # As in PyTorch, the first that is set counts.
-    Setting(name, _sendable, "", "PyTorch's settings for the server's allocator.")
-    for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+    Setting(name, _sendable, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
 )
-CUDA_ALIAS = Setting(
-    "OUTBOARD_CUDA_ALIAS", _count, 0, "Private: how many GPUs `outboard run` shows as cuda."
-)
-GPU_MASK = "CUDA_VISIBLE_DEVICES"  # Read as it is, since an empty one is not an unset one.
-INHERITED_MASK = Setting(
-    "OUTBOARD_INHERITED_MASK", str, "", "Private: the mask that `outboard run` itself was given."
-)
-DEPLOYED = Setting("OUTBOARD_DEPLOYED", _flag, False, "Private: deploying started this server.")
-STATS = Setting("OUTBOARD_STATS", _flag, False, "Private: `outboard run --stats` was given.")
-WATCH_FOLDER = Setting("OUTBOARD_WATCH", str, "", "Private: where `outboard watch` takes notes.")
-PROFILE = Setting("OUTBOARD_PROFILE", str, "", "Private: `outboard profile`'s steps and folder.")
-LAUNCHER = Setting("OUTBOARD_LAUNCHER", str.lower, "", "Whose variables give the ranks.")
-SITE = Setting("OUTBOARD_SITE", str, "", "The name or the file of the cluster's profile.")
-RUN_ID = Setting("OUTBOARD_RUN_ID", str, "", "Private: tells one `outboard launch` from another.")
-HOST_CONFIG = Setting(
-    "OUTBOARD_HOST_CONFIG",
-    Path,
-    Path("/etc/outboard/host.toml"),
-    "If this file exists, leases come from the daemon.",
-)
-ENGINE = Setting("OUTBOARD_ENGINE", str, "", "The container engine: podman or docker.")
-COMPILER = Setting[list[str]]("CXX", shlex.split, [], "The compiler that builds the native core.")
+GPU_MASK = "CUDA_VISIBLE_DEVICES"  # Read as it is, since an empty mask is not an unset one.
+LAUNCHER = Setting("OUTBOARD_LAUNCHER", str.lower, "")
+SITE = Setting("OUTBOARD_SITE", str, "")
+HOST_CONFIG = Setting("OUTBOARD_HOST_CONFIG", Path, Path("/etc/outboard/host.toml"))
+ENGINE = Setting("OUTBOARD_ENGINE", str, "")
+LEASE = Setting("OUTBOARD_LEASE", str, "")
+COMPILER = Setting[list[str]]("CXX", shlex.split, [])
+
+# The rest are private: a command sets them for its children.
+CUDA_ALIAS = Setting("OUTBOARD_CUDA_ALIAS", _count, 0)  # How many GPUs to show as cuda.
+INHERITED_MASK = Setting("OUTBOARD_INHERITED_MASK", str, "")  # The mask of `outboard run` itself.
+DEPLOYED = Setting("OUTBOARD_DEPLOYED", _flag, False)  # Whether deploying started this server.
+STATS = Setting("OUTBOARD_STATS", _flag, False)  # Whether `outboard run` has --stats.
+WATCH_FOLDER = Setting("OUTBOARD_WATCH", str, "")  # Where programs leave facts for `watch`.
+PROFILE = Setting("OUTBOARD_PROFILE", str, "")  # The steps and the folder of `outboard profile`.
+RUN_ID = Setting("OUTBOARD_RUN_ID", str, "")  # Tells one `outboard launch` from another.
+SHIM_FOLDER = Setting("OUTBOARD_SHIM", str, "")  # Where the loader's hook finds the libraries.
+SHIM_LOG = Setting("OUTBOARD_SHIM_LOG", str, "")  # Where that hook lists the files that load.
 
 
 def startup_path() -> dict[str, str]:

@@ -1,31 +1,94 @@
-"""Read a versioned TOML file that a person writes."""
+"""Files that outlive a release: their versions, their migrations and their atomic writes.
 
-import tomllib
-from collections.abc import Callable
+This uses only the standard library, because the deploy agent runs it on a bare host.
+"""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
-
-import msgspec
 
 from outboard.errors import BadSetting
 
 T = TypeVar("T")
+Fields = dict[str, Any]
 
 
-def read_toml(
-    path: Path, convert: Callable[[dict[str, Any]], T], version: int, max_bytes: int, advice: str
-) -> T:
+class Unreadable(BadSetting):
+    """The file cannot be opened, or is not in its format."""
+
+
+class Missing(Unreadable):
+    """There is no such file."""
+
+
+class NewerFormat(BadSetting):
+    """A later release of outboard wrote the file."""
+
+
+def migrations_from(version: int, migrations: Sequence[T], path: Path) -> Sequence[T]:
+    """Return the steps that bring a file up to date. The first of all leads from version 1 to 2."""
+    if version > len(migrations) + 1:
+        raise NewerFormat(
+            f"{path} has format version {version}, and this outboard reads {len(migrations) + 1}.",
+            "Upgrade outboard.",
+        )
+    return migrations[version - 1 :]
+
+
+@dataclass(frozen=True)
+class Format:
+    """A text format whose top level has the key `version`."""
+
+    parse: Callable[[str], Any]
+    max_bytes: int
+    advice: str = ""  # The next step, for a file that cannot be read.
+    migrations: Sequence[Callable[[Fields], Fields]] = ()
+
+    @property
+    def version(self) -> int:
+        return len(self.migrations) + 1
+
+    def read(self, path: Path, convert: Callable[[Fields], T]) -> T:
+        """`convert` gets the fields in today's version, and raises ValueError for wrong ones."""
+        try:
+            with path.open("rb") as file:
+                data = file.read(self.max_bytes + 1)
+            if len(data) > self.max_bytes:
+                raise ValueError(f"it is over {self.max_bytes >> 10} kB")
+            fields = self.parse(data.decode("utf-8-sig"))
+            version = fields.get("version") if isinstance(fields, dict) else None
+            if not isinstance(version, int) or version < 1:
+                raise ValueError("its `version` is missing, or is not a number from 1 up")
+            for migrate in migrations_from(version, self.migrations, path):
+                fields = migrate(fields)
+            return convert(fields | {"version": self.version})
+        except (OSError, ValueError, RecursionError) as error:
+            is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
+            kind = Missing if is_missing else Unreadable
+            raise kind(f"{path} cannot be used: {error}.", self.advice) from None
+
+
+def write(path: Path, data: bytes, may_replace: bool = True) -> None:
+    """Write a private file that is whole or absent, even after a crash or a power cut.
+
+    Without `may_replace`, raise FileExistsError if there is one already.
+    """
+    descriptor, draft = tempfile.mkstemp(".draft", ".", path.parent)
     try:
-        with path.open("rb") as file:
-            data = file.read(max_bytes + 1)
-        if len(data) > max_bytes:
-            raise ValueError(f"it is over {max_bytes >> 10} kB")
-        fields = tomllib.loads(data.decode("utf-8-sig"))
-        if isinstance(found := fields.get("version"), int) and found > version:
-            raise BadSetting(
-                f"{path} has format version {found}, and this outboard reads {version}.",
-                "Upgrade outboard.",
-            )
-        return convert(fields)
-    except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
-        raise BadSetting(f"{path} cannot be used: {error}.", advice) from None
+        with open(descriptor, "wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(descriptor)
+        (os.replace if may_replace else os.link)(draft, path)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)

@@ -1,8 +1,12 @@
-"""Lengths of time, as people type and read them."""
+"""Lengths of time and sizes, as people type and read them."""
 
 import re
 
 from outboard.errors import BadSetting
+
+BYTES_IN = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+_BY_LETTER = {unit[0].lower(): size for unit, size in BYTES_IN.items()}
+_MAX_BARE_GIB = 255  # A larger number was meant in some other unit.
 
 
 def parse_duration(text: str) -> int:
@@ -26,3 +30,19 @@ def duration_text(seconds: float) -> str:
     if seconds < 90:
         return f"{max(seconds, 0):.0f} s"
     return f"{minutes} min" if minutes < 120 else f"{minutes / 60:.3g} h"
+
+
+def parse_size(text: str) -> int:
+    """Return bytes. A small number with no unit is in GiB."""
+    found = re.fullmatch(
+        r"(\d{1,15}(?:\.\d{1,6})?) ?(?:([kmgt])(?:i?b)?|(b))?", text.strip().lower()
+    )
+    if not found or (not (found[2] or found[3]) and float(found[1]) > _MAX_BARE_GIB):
+        raise BadSetting(f"{text[:40]!r} is not a size.", "Give it with its unit: 500MiB, 8GiB.")
+    return int(float(found[1]) * _BY_LETTER[found[2] or found[3] or "g"])
+
+
+def size_text(size_bytes: int | None) -> str:
+    if size_bytes is None:
+        return "n/a"
+    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes >> 20} MiB"

@@ -1,4 +1,3 @@
-import json
 import os
 import sys
 from pathlib import Path
@@ -153,16 +152,7 @@ def test_a_profile_that_cannot_be_read_says_why(tmp_path, text, words):
     [
         (
             "qstat",
-            json.dumps(
-                {
-                    "Jobs": {
-                        "7": {
-                            "job_state": "Q",
-                            "comment": "Can Never Run: Insufficient amount of resource: ngpus",
-                        }
-                    }
-                }
-            ),
+            "Job Id: 7\n    job_state = Q\n    comment = Can Never Run: Insufficient amount",
             "never start",
         ),
         (

@@ -9,6 +9,11 @@ if rig.DEVICE == "cuda":
     torch.backends.cudnn.allow_tf32 = False  # Results are compared with the CPU's.
 
 
+@pytest.fixture(scope="module", autouse=True)
+def with_server(server):
+    """This comes before a file's own fixtures, which may use the device."""
+
+
 @pytest.fixture(autouse=True)
 def no_unread_failure():
     torch.manual_seed(0)

@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from outboard.cli.main import main
-from outboard.server.commands import choices
+from outboard.server.commands import kernel_choice
 from outboard.server.listener import probe
 
 aten = torch.ops.aten
@@ -117,7 +117,7 @@ probe.probe = lambda *arguments: msgspec.structs.replace(
     cudnn_version=90000,
     mispredicted=probe.MISPREDICTED_ON_CUDA | probe.MISPREDICTED_ON_CPU,
 )
-choices.choose_attention = choose_attention
-choices.choose_batch_norm = lambda command, device: command.tensors[1] is not None
-choices.choose_rnn = lambda command, device: command.dtype
+kernel_choice.choose_attention = choose_attention
+kernel_choice.choose_batch_norm = lambda command, device: command.tensors[1] is not None
+kernel_choice.choose_rnn = lambda command, device: command.dtype
 main()

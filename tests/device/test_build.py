@@ -17,9 +17,8 @@ IMPORT = "import rgpu; print('loaded')"
 @pytest.fixture
 def variables(tmp_path):
     compiler = tmp_path / "my compiler"
-    compiler.write_text(
-        f'#!/bin/sh\neval "$BEFORE"\ncp {shlex.quote(str(build.library_path()))} core.so\n'
-    )
+    real = shlex.quote(str(build.describe_build().folder / build.LIBRARY))
+    compiler.write_text(f'#!/bin/sh\neval "$BEFORE"\ncp {real} lib\n')
     compiler.chmod(0o755)
     return {"XDG_CACHE_HOME": tmp_path / "cache", "CXX": shlex.quote(str(compiler))}
 

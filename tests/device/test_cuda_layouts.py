@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
+from outboard.device.kernels.table import remote_operations
 from outboard.device.planning import prediction
-from outboard.device.planning.traits import remote_operations, traits_of
+from outboard.device.planning.traits import traits_of
 from outboard.server.listener.probe import MISPREDICTED_ON_CUDA
 from outboard.wire import plans
 from rig import ROOT
@@ -62,7 +63,7 @@ def test_what_is_not_asked_of_a_cuda_server_is_predicted_right(name, row):
     for nth, (output, recorded) in enumerate(zip(predicted, map(argument_of, real), strict=True)):
         if isinstance(output, plans.Constant):
             assert output == recorded
-        elif traits.first_note and nth >= traits.first_note:
+        elif traits.first_auxiliary and nth >= traits.first_auxiliary:
             assert output is not None or recorded is None  # Any slot can hold a note.
         elif not isinstance(output, plans.Same):
             ours, theirs = (plans.layouts_in([part]) for part in (output, recorded))

@@ -164,3 +164,7 @@ def test_files_on_the_server_are_out_of_reach(tmp_path):
     (tmp_path / "secret").write_bytes(b"1234")
     with pytest.raises(NotImplementedError, match="from_file"):
         torch.from_file(str(tmp_path / "secret"), size=4, dtype=torch.uint8, device="rgpu").cpu()
+
+
+def test_the_class_that_a_traceback_names_can_be_imported():
+    assert rgpu.RemoteIndexError.__bases__ == (rgpu.RemoteError, IndexError)

@@ -160,9 +160,9 @@ def test_trying_a_call_leaves_this_machines_random_numbers_alone():
 
 
 @pytest.mark.parametrize("name", database.chosen())
-def test_a_right_call_is_not_doubted(name):
-    op, overruled = database.OPERATIONS[name], session.current().doubts._overruled
-    overruled.clear()
+def test_a_right_call_is_not_expected_to_fail(name):
+    op, false_alarms = database.OPERATIONS[name], session.current().expected_failures.false_alarms
+    false_alarms.clear()
     with warnings.catch_warnings(action="ignore"), rig.reading_zeros():
         for dtype in (torch.float32, torch.bfloat16, torch.int64):
             variant = database.Variant(dtype, "inference")
@@ -171,4 +171,4 @@ def test_a_right_call_is_not_doubted(name):
                     database.prepare(op, sample, variant, "rgpu")()
                 with contextlib.suppress(RuntimeError):
                     torch.rgpu.synchronize()
-    assert not overruled
+    assert not false_alarms

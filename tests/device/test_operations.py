@@ -88,12 +88,15 @@ def test_an_operation_does_what_it_does_natively(native, name):
 def test_a_call_that_is_repeated_until_it_writes_into_spares_gives_the_same(name):
     op, variant = database.OPERATIONS[name], database.Variant(torch.float32, "plain")
     warnings.simplefilter("ignore")
-    for sample in database.samples(op, variant)[-1:]:
-        first = database.outcome(op, sample, variant, "rgpu")
-        if isinstance(first.layouts, str):
-            pytest.skip("its sample does not run here")
-        for _ in range(40):
-            database.prepare(op, sample, variant, "rgpu")()
-        last = database.outcome(op, sample, variant, "rgpu")
-        assert last.layouts == first.layouts
-        assert_same_values(name, "torch.float32", last.values, first.values)
+    if not (samples := database.samples(op, variant)):
+        pytest.skip("takes no float32")
+    first = database.outcome(op, samples[-1], variant, "rgpu")
+    if isinstance(first.layouts, str):
+        if rig.NATIVE == "cpu":  # On a GPU, the test above holds refusals to CUDA's own.
+            assert isinstance(database.outcome(op, samples[-1], variant, "cpu").layouts, str)
+        pytest.skip("its sample does not run natively either")
+    for _ in range(40):
+        database.prepare(op, samples[-1], variant, "rgpu")()
+    last = database.outcome(op, samples[-1], variant, "rgpu")
+    assert last.layouts == first.layouts
+    assert_same_values(name, "torch.float32", last.values, first.values)

@@ -1,7 +1,9 @@
 """A bad link costs time, and nothing else."""
 
+import concurrent.futures
+import os
 import random
-import threading
+import socket
 import time
 
 import pytest
@@ -11,6 +13,8 @@ from torch import nn
 import late
 import rgpu
 import rig
+from outboard.device.core import core
+from outboard.wire.frames import HEADER, Kind
 
 
 def pattern(megabytes, device="cpu"):
@@ -64,16 +68,24 @@ def test_cuts_in_a_large_transfer_lose_nothing(proxy, way):
 @pytest.mark.parametrize("size", [1, 1 << 20])
 @pytest.mark.values
 def test_a_reply_that_was_lost_holds_the_value_from_when_it_was_asked_for(proxy, size):
-    x = torch.zeros(size, device="rgpu")
+    def lost_replies():
+        data, at, count = proxy.swallowed["down"], 0, 0
+        while at + HEADER.size <= len(data):
+            kind, body_bytes, *_ = HEADER.unpack(data[at : at + HEADER.size])
+            at, count = at + HEADER.size + body_bytes, count + (kind == Kind.REPLY)
+        return count
+
+    x, seen = torch.zeros(size, device="rgpu").add_(1).sub_(1), []
+    torch.rgpu.synchronize()
     proxy.go_silent("down")
-    seen, waits = [], rgpu.stats()["waits"]
-    reader = threading.Thread(target=lambda: seen.append(x.cpu()))
-    reader.start()
-    rig.wait_until(lambda: rgpu.stats()["waits"] > waits)
-    x += 1
-    time.sleep(0.3)  # Lets the server run that before it has to send the reply again.
-    proxy.cut()
-    reader.join()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        pool.submit(lambda: seen.append(x.cpu()))
+        rig.wait_until(lambda: lost_replies() == 1)
+        x += 1
+        pool.submit(torch.rgpu.synchronize)
+        rig.wait_until(lambda: lost_replies() == 2)  # So the server has run the write.
+        assert not seen and proxy.connections == 1
+        proxy.cut()
     assert seen[0].max() == 0 and x.min().item() == 1
 
 
@@ -144,3 +156,20 @@ def test_a_long_kernel_and_a_paused_client_are_not_a_dead_link(connect):
         client.resume()
         assert client.communicate() == ("2.0\n", "")
         assert "resumed" not in server.log()
+
+
+@pytest.mark.parametrize(
+    ("frame", "reason"),
+    [
+        (HEADER.pack(Kind.REPLY, 0, 7, 1, 0), "out of order"),
+        (HEADER.pack(Kind.ACK, 0, 0, 99, 0), "acknowledged a frame that was not sent"),
+    ],
+)
+def test_a_link_ends_when_its_server_breaks_the_protocol(frame, reason):
+    (ours, theirs), (alarm, alarm_writer) = socket.socketpair(), os.pipe()
+    with theirs, open(alarm, "rb") as until_it_ends:
+        link = core.Link(ours.detach(), alarm_writer, 0)
+        theirs.sendall(frame)
+        assert until_it_ends.read() == b""
+    with pytest.raises(rgpu.SessionLost, match=reason):
+        link.drain(1)

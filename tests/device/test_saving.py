@@ -1,6 +1,7 @@
 import copy
 import pickle
 import re
+import types
 import zipfile
 
 import pytest
@@ -136,3 +137,9 @@ def test_a_save_that_fails_leaves_the_file_and_one_that_works_keeps_its_links(tm
     SAVERS[name](model, link)
     assert link.is_symlink() and twin.stat().st_size > 500 and path.stat().st_mode & 0o777 == 0o640
     assert len(list(tmp_path.iterdir())) == 3
+
+
+def test_a_device_is_saved_as_cudas_by_any_pickler(tmp_path):
+    slow = types.SimpleNamespace(__name__="pure", Pickler=pickle._Pickler)  # As dill's is.
+    torch.save({"device": torch.device("rgpu", 1)}, tmp_path / "run.pt", pickle_module=slow)
+    assert torch.load(tmp_path / "run.pt") == {"device": torch.device("cuda", 1)}

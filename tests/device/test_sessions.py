@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import signal
+import weakref
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ import torch
 import late
 import rgpu
 import rig
+from outboard.device.session import current
 from proxy import Proxy
 
 HOLD = """
@@ -213,3 +215,12 @@ def test_a_new_session_waits_for_a_lost_server_to_start_again(connect, capsys):
         with rig.serving("--port", str(server.port)):
             assert restored.result() == 1
     assert "Waiting for the server" in capsys.readouterr().err
+
+
+def test_what_a_session_has_learnt_ends_with_it(connect, server):
+    ended, stale = weakref.ref(current()), torch.ones(1, device="rgpu")
+    connect(server.address)
+    assert ended() is None
+    with pytest.raises(rgpu.SessionLost):
+        stale.item()
+    assert not current().is_loss_reported  # Or its last work would go unchecked at the exit.

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 import rig
 from outboard.device.planning import prediction
-from outboard.device.planning.layouts import layout_of
 from outboard.device.planning.shape_rules import RULES
 from outboard.device.planning.traits import traits_of
+from outboard.pytorch.layouts import layout_of
 from outboard.wire import plans
 
 
@@ -25,19 +25,27 @@ def no_meta_kernel(monkeypatch):
     return called
 
 
+ARANGES = [f"aten::arange{overload}" for overload in ("", ".start", ".start_step")]
+ATTENTIONS = [name for name in RULES if "attention" in name]
+
+
+def test_every_rule_is_tested_here():
+    assert set(RULES) == {*ARANGES, *ATTENTIONS} and len(ATTENTIONS) == 4
+
+
 @given(st.lists(st.integers(-9, 9), min_size=1, max_size=3).filter(lambda b: b[2:] != [0]))
 def test_arange(bounds):
     arguments = [*map(plans.Constant, bounds), None, None, plans.Device(), None]
-    predicted = RULES["aten::arange.start"](None, arguments, None)
+    predicted = RULES[ARANGES[len(bounds) - 1]](None, arguments, None)
     assert predicted == ((layout_of(torch.arange(*bounds)),) if range(*bounds) else None)
 
 
-@settings(max_examples=60)
+@pytest.mark.parametrize("name", ATTENTIONS)
+@settings(max_examples=15)
 @given(
-    st.sampled_from([name for name in RULES if "attention" in name]),
-    st.lists(st.integers(1, 70), min_size=3, max_size=3),
-    st.sampled_from([1, 5]),
-    st.booleans(),
+    lengths=st.lists(st.integers(1, 70), min_size=3, max_size=3),
+    queries=st.sampled_from([1, 5]),
+    is_transposed=st.booleans(),
 )
 def test_attention_at_any_length_of_the_keys(name, lengths, queries, is_transposed):
     traits = traits_of(name)
@@ -49,7 +57,7 @@ def test_attention_at_any_length_of_the_keys(name, lengths, queries, is_transpos
             value = True if parameter.name == "compute_log_sumexp" else parameter.default_value
             arguments.append(None if value is None else plans.Constant(value))
         expected = prediction._run_meta(traits, arguments, [0] * 3)
-        assert prediction.predict(traits, arguments, [0] * 3, b"") == expected
+        assert RULES[name](traits, arguments, lambda: expected.outputs) == expected.outputs  # noqa: B023
 
 
 def test_decoding_needs_no_meta_kernel_after_its_first_tokens(no_meta_kernel):

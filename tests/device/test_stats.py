@@ -9,7 +9,7 @@ from torch import nn
 
 import rgpu
 import rig
-from outboard.device.session.bottleneck import judge
+from outboard.device.session.bottleneck import name_bottleneck
 from proxy import Proxy
 
 QUIET = {
@@ -37,7 +37,7 @@ QUIET = {
     ],
 )
 def test_the_verdict_names_the_largest_cost(change, start):
-    assert judge(QUIET | change).startswith(start)
+    assert name_bottleneck(QUIET | change).startswith(start)
 
 
 def test_waits_are_counted_by_line_and_reading_the_figures_sends_nothing():

@@ -17,7 +17,7 @@ def train(folder, device):
 
 
 @pytest.mark.values
-def test_it_learns_as_on_the_servers_own_device(tmp_path):
+def test_it_learns_as_on_the_servers_own_device(server, tmp_path):
     losses, printed = train(tmp_path, "rgpu")
     assert losses == pytest.approx(train(tmp_path, rig.NATIVE)[0], rel=1e-4)
     assert losses[-1] < losses[0] - 1

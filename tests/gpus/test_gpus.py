@@ -7,7 +7,7 @@ import pytest
 
 import rig
 from mock_gpus import FULL, HANGS, uuid_of
-from outboard.gpus import allocation, holders
+from outboard.gpus import allocation, freeing, holders
 from outboard.gpus.records import Gpu
 
 
@@ -128,7 +128,7 @@ def test_free_mine_leaves_other_gpus_and_other_jobs_alone(machine, sleeper, job)
 def test_a_process_with_a_holders_number_but_another_start_is_spared(sleeper):
     other = sleeper()
     stale = holders.Holder(other.pid, 0, "compute", started=other.create_time() - 60, is_mine=True)
-    assert holders.end([stale]) == [] and not rig.is_gone(other)
+    assert freeing.end([stale]) == [] and not rig.is_gone(other)
 
 
 @pytest.mark.gpu

@@ -245,7 +245,7 @@ def test_history_costs_nothing(world):
 @pytest.mark.parametrize(
     ("spoil", "words"),
     [
-        (lambda data: data[:60] + b"\0\0\0\2" + data[64:], "format version 2"),
+        (lambda data: data[:60] + b"\0\0\0\x63" + data[64:], "format version 99"),
         (lambda data: data[:5000], "is damaged"),
         (lambda data: b"notes" * 999, "is damaged"),
         (lambda data: data.replace(b'"state"', b'"stat:!'), "is damaged"),

@@ -9,6 +9,7 @@ import sys
 import psutil
 import pytest
 
+import released
 import rig
 import sshd
 from mock_gpus import uuid_of
@@ -16,7 +17,7 @@ from mock_gpus import uuid_of
 ANN, BOB = 5001, 5002
 RACE = """
 import os, sys, time
-from outboard.host import client, protocol
+from outboard.leases import client, protocol
 def race(_):
     with client.leasing(1 + os.getpid() % 2, lambda line: None, wait=True) as lease:
         client.ask(protocol.Bind(lease.id, os.getpid()))
@@ -169,12 +170,18 @@ def test_a_laptops_job_queues_with_local_ones(host, tmp_path_factory):
     local = host.hold()
     local.stdout.readline()
     source = "import torch; print(torch.ones(2).cuda().sum().item(), flush=True); input()"
+
+    def sessions():
+        servers = json.loads(far.deploy("--status", "--json").stdout)["servers"]
+        return [server["sessions"] for server in servers]
+
     with sshd.hosting(tmp_path_factory.mktemp("ssh")) as far:
         far.on_login(f"export OUTBOARD_HOST_CONFIG={host.folder}/host.toml")
         flags = ("--device", "cpu", "--remote-python", sys.executable)
         refused = rig.run(far.run_command(*flags, "--", "true"))
         assert refused.returncode == 1 and "No GPUs available for allocation" in refused.stderr
-        command = far.run_command("--wait", "--", sys.executable, "-c", source)
+        assert not list(far.home.rglob("choices/*.json"))  # Options that failed are not kept.
+        command = far.run_command(*flags, "--wait", "--", sys.executable, "-c", source)
         with psutil.Popen(command, stdin=-1, stdout=-1, stderr=-1, text=True) as laptop:
             assert "place 1 in the queue" in laptop.stderr.readline()
             local.communicate("\n")
@@ -182,10 +189,46 @@ def test_a_laptops_job_queues_with_local_ones(host, tmp_path_factory):
             assert [lease["kind"] for lease in host.machine.json("dashboard")[1]["leases"]] == [
                 "remote"
             ]
+            assert sessions() == [1]
             rig.output_of(far.deploy("--force", "--cache-gb", 1))
             assert len(host.status()["leases"]) == 1
             laptop.communicate("\n")
         assert laptop.returncode == 0 and host.status()["leases"] == []
+        command = far.run_command("--", "sh", "-c", "echo; read _")
+        with psutil.Popen(command, stdin=-1, stdout=-1, text=True) as laptop:
+            laptop.stdout.readline()
+            assert sessions() == [0, 0]  # The deployed server's, and the leased one's.
+            laptop.communicate("\n")
+
+
+def test_json_has_the_released_keys(host):
+    host.machine.has("")
+    host.hold().stdout.readline()
+    assert "in the queue" in host.hold("--wait").stderr.readline()
+    listed = released.json_of("lease list", host.run("lease", "list", "--json").stdout)
+    status = released.json_of("host status", host.run("host", "status", "--json").stdout)
+    board = released.json_of("dashboard", host.run("dashboard", "--json").stdout)
+    assert [len(each["queue"]) for each in (listed, status, board)] == [1, 1, 1]
+
+
+def test_looking_at_a_host_does_not_turn_leases_on(host):
+    host.machine.has("")
+    looks = ("dashboard --once", "host status", "host resume", "lease list", "workspace list")
+    for command in looks:
+        rig.output_of(host.run(*command.split()))
+    for command in ("release", "renew"):
+        assert "There is no lease 1" in host.run("lease", command, 1).stderr
+    assert not (host.machine.folder / "outboard").exists()
+    rig.output_of(host.run("lease", "--", "true"))
+    assert list(host.machine.folder.glob("outboard/leases-*.db"))
+
+
+def test_a_client_reads_only_the_socket_of_a_policy_that_has_newer_keys(host):
+    host.machine.has("")
+    host.serve("")
+    with (host.folder / "host.toml").open("a") as policy:
+        policy.write("a_later_key = 1")
+    assert [gpu["state"] for gpu in host.status()["gpus"]] == ["free"]
 
 
 def test_a_groups_quota_holds_and_a_reload_changes_it_unless_the_file_is_wrong(host):

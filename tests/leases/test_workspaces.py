@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import network
+import released
 import rig
 
 IMAGE = "localhost/base"
@@ -106,10 +107,8 @@ def test_a_workspaces_whole_life(host, engine, tmp_path):
     assert "no lease for" in host.status()["alerts"][0]
     rig.output_of(host.run("workspace", "stop", "lab"))
     rig.output_of(host.run("workspace", "start", "lab"))
-    assert (
-        leased() == [2]
-        and host.machine.json("workspace", "list")[1]["workspaces"][0]["state"] == "running"
-    )
+    listed = released.json_of("workspace list", host.run("workspace", "list", "--json").stdout)
+    assert leased() == [2] and listed["workspaces"][0]["state"] == "running"
     rig.output_of(host.run("workspace", "retire", "lab"))
     assert (leased(), engine("ps", "-aq"), (folder / "notes").stat().st_uid) == (
         [],

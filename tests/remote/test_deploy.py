@@ -1,5 +1,4 @@
 import concurrent.futures
-import json
 import os
 import shlex
 import subprocess
@@ -10,6 +9,7 @@ import psutil
 import pytest
 import torch
 
+import released
 import rig
 from sshd import free_port, hosting
 
@@ -53,7 +53,7 @@ def test_a_bare_host_is_deployed_to_after_an_interruption_then_looked_after(host
     assert host.deploy("--status").stdout.startswith(done.stdout.strip())
     assert "session 1 opened" in host.deploy("--logs").stdout
     server = psutil.Process(
-        json.loads(host.deploy("--status", "--json").stdout)["servers"][0]["pid"]
+        released.json_of("deploy", host.deploy("--status", "--json").stdout)["servers"][0]["pid"]
     )
     assert "Stopped 1 server" in host.deploy("--stop").stdout and rig.is_gone(server)
     assert_dead(host.deploy("--status"), "No server is running")

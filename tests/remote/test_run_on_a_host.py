@@ -177,6 +177,11 @@ def test_doctor_tests_a_host_and_deploys_nothing(deployed, host):
     assert not list(host.home.iterdir())
 
 
+def test_doctor_uses_the_python_that_it_is_given(host):
+    flags = ["--host", "127.0.0.1", *host.flags(), "--remote-python", "/no/such/python"]
+    assert "/no/such/python does not run" in rig.run([*rig.OUTBOARD, "doctor", *flags]).stdout
+
+
 def test_an_alias_with_a_jump_host_works(deployed, host, tmp_path):
     def entry(name, where):
         return (

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import rig
-from outboard.server.commands import choices
+from outboard.server.commands import kernel_choice
 from outboard.wire import messages
 from outboard.wire.plans import Layout
 
@@ -19,7 +19,7 @@ def test_a_cpu_never_chooses_cudnn_whichever_arguments_are_absent(affine, statis
     question = messages.ChooseBatchNorm(
         (IMAGES, affine, affine, statistics, statistics), True, 1e-5
     )
-    assert choices.choose_batch_norm(question, torch.device("cpu")) is False
+    assert kernel_choice.choose_batch_norm(question, torch.device("cpu")) is False
 
 
 @pytest.mark.parametrize(
@@ -30,7 +30,7 @@ def test_attention_is_chosen_among_the_clients_backends(backends, dropout_p, cho
     question = messages.ChooseAttention(
         tensors, (0,) * 4, (True,) * 4, dropout_p, False, False, backends
     )
-    assert choices.choose_attention(question, torch.device("cpu")) == choice
+    assert kernel_choice.choose_attention(question, torch.device("cpu")) == choice
 
 
 def test_every_switch_reaches_the_server():

@@ -21,10 +21,10 @@ def server():
 
 
 class Client:
-    def __init__(self, server, wish=None, token=rig.TOKEN):
+    def __init__(self, server, request=None, token=rig.TOKEN):
         self.socket = socket.create_connection(("127.0.0.1", server.port), rig.PATIENCE)
         ours, theirs = proof.new_opening(proof.DEVICE), self.read(proof.OPENING_BYTES)
-        hello = handshake.encode(Hello(str(torch.__version__), wish=wish))
+        hello = handshake.encode(Hello(str(torch.__version__), request=request))
         self.greeting = ours + proof.prove(token, b"client", ours, theirs) + hello
         self.socket.sendall(self.greeting)
         self.answer, self.frames = None, frames.Encoder()

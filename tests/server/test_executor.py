@@ -8,8 +8,11 @@ from hypothesis import strategies as st
 from outboard.errors import ProtocolError
 from outboard.server.backends.cpu import CpuBackend
 from outboard.server.executor.executor import Executor
+from outboard.server.operations.compiled import Graphs
+from outboard.server.operations.own import own_kernels
 from outboard.wire import messages, plans
 from outboard.wire.frames import Kind
+from outboard.wire.own_operations import OWN_OPERATIONS
 from outboard.wire.plans import Layout
 
 FLOAT = plans.DTYPE_NAMES.index("float32")
@@ -185,3 +188,13 @@ def test_any_commands_are_refused_or_leave_the_session_working(commands):
     session.run(messages.Allocate(8, 24), messages.Write(8, 0, 24, bytes(24)))
     session.run(define(torch.ops.aten.exp.default, (GRID,), GRID), [PLAN, 8, 9])
     assert session.read(9) == [1] * 6
+
+
+def test_a_command_with_no_handler_stops_the_session_from_starting(monkeypatch):
+    monkeypatch.setattr(messages, "COMMANDS", (*messages.COMMANDS, messages.Done))
+    with pytest.raises(TypeError, match=r"No handler runs \['Done'\]"):
+        Executor(CpuBackend(1, None), None)
+
+
+def test_each_of_outboards_own_operations_has_a_kernel():
+    assert set(own_kernels(Graphs(None))) == set(OWN_OPERATIONS)

@@ -1,10 +1,10 @@
-import json
 import subprocess
 import sys
 
 import pytest
 
 import cuda_kit
+import released
 import rig
 import sshd
 from impostors import echo_the_proof, impostor
@@ -99,6 +99,14 @@ def test_a_program_from_nvcc(either, cases, case):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(("word", "blocks"), [("on", True), (" Yes", True), ("off", False)])
+def test_a_switch_means_to_the_shim_what_it_means_to_the_device(fake, cases, word, blocks):
+    done = rig.run(under_shim(fake, cases, "ten_thousand_launches"), RGPU_BLOCKING=word)
+    assert ("waits() == before + 1" in done.stdout + done.stderr) == blocks
+    assert (done.returncode != 0) == blocks
+
+
 def test_separate_compilation_and_a_stream_for_each_thread(either, tmp_path):
     program = cuda_kit.nvcc(
         tmp_path / "rdc", PROGRAMS / "cases.cu", *SHARED, "-rdc=true", "--default-stream=per-thread"
@@ -133,7 +141,7 @@ def test_what_is_lacking_is_named_once_and_listed(fake, cases):
             "what_is_lacking",
         ]
     )
-    found = json.loads(done.stdout)
+    found = released.json_of("shim check", done.stdout)
     assert (done.returncode, found["exit_code"], found["problems"]) == (1, 0, []), done.stderr
     assert found["missing_calls"] == ["cublasSswap_v2", "cudaMallocManaged"] and all(
         each["is_shim"] for each in found["libraries"]

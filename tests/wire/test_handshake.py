@@ -68,5 +68,5 @@ def test_another_protocol_version_is_named():
     ],
 )
 def test_a_hello_is_judged_by_its_release(hello, complaint):
-    refusal = handshake.judge(hello, "2.13.0+cpu")
+    refusal = handshake.check_release(hello, "2.13.0+cpu")
     assert refusal is None if complaint is None else complaint in refusal.cause

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import rig
 from outboard.errors import ProtocolError
 from outboard.wire import messages, plans
 
@@ -92,3 +93,13 @@ def test_span_and_density_agree_with_counting_the_elements(layout):
     ]
     assert layout.span == max(places, default=-1) + 1
     assert layout.is_dense == (sorted(places) == list(range(len(places))))
+
+
+def test_a_command_cannot_take_the_number_of_a_plan():
+    source = """
+        from outboard.wire.commands import Request
+        class Late(Request, frozen=True, tag={}): ...
+        import outboard.wire.messages
+    """
+    assert rig.python(source.format(messages.FIRST_PLAN - 1)).returncode == 0
+    assert "Raise FIRST_PLAN" in rig.python(source.format(messages.FIRST_PLAN)).stderr

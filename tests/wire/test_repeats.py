@@ -1,5 +1,3 @@
-import contextlib
-
 import msgspec
 import pytest
 from hypothesis import given
@@ -30,7 +28,20 @@ def test_what_is_outside_the_history_or_too_large_is_refused(pieces):
         unpacker.unpack(pack(pieces))
 
 
-@given(st.binary(max_size=64))
-def test_any_bytes_are_unpacked_or_refused(body):
-    with contextlib.suppress(ProtocolError):
-        assert len(Unpacker().unpack(body)) <= len(body)
+@given(st.lists(st.binary(max_size=9) | st.tuples(st.integers(0, 6), st.integers(0, 6))))
+def test_pieces_are_joined_unless_one_reaches_past_the_history(pieces):
+    unpacker = Unpacker()
+    history = unpacker.unpack(pack([b"abcde"]))
+    if all(isinstance(each, bytes) or each[1] <= each[0] <= 5 for each in pieces):
+        parts = (p if isinstance(p, bytes) else history[5 - p[0] :][: p[1]] for p in pieces)
+        assert unpacker.unpack(pack(pieces)) == b"".join(parts)
+    else:
+        with pytest.raises(ProtocolError, match="were not sent"):
+            unpacker.unpack(pack(pieces))
+
+
+def test_a_body_that_is_cut_short_anywhere_is_refused():
+    body = pack([b"abcdef", [0, 0], b"g"])
+    for size in range(len(body)):
+        with pytest.raises(ProtocolError, match="malformed"):
+            Unpacker().unpack(body[:size])

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from outboard.cli.output import say
-from outboard.cli.serve import DEVICE_HELP, TEST_MODE, check_device
+from outboard.cli.serve import DEVICE_HELP, check_device
 from outboard.cli.ssh_options import (
     Identity,
     IndexUrl,
@@ -23,6 +23,7 @@ from outboard.remote import deployment
 from outboard.remote.ssh import Login
 from outboard.remote.target import Target
 from outboard.remote.tunnel import Tunnel
+from outboard.wire.handshake import TEST_MODE
 
 
 def deploy(

@@ -2,9 +2,7 @@
 
 import itertools
 import os
-import socket
 import sys
-import time
 from collections.abc import Iterable
 from typing import Annotated
 
@@ -14,15 +12,10 @@ from outboard import settings
 from outboard.cli.output import AsJson, numbered, say, show, show_json
 from outboard.cli.ssh_options import Identity, RemotePython, SshOptions, SshPort, target_of
 from outboard.cluster import launchers, launching
-from outboard.diagnose.doctor import local, nodes, paths, remote, teams
-from outboard.diagnose.doctor.checks import Check, failed, verdict_on
-from outboard.errors import CannotMeet
-from outboard.explain.causes import CAUSES
-from outboard.explain.explanations import explain_text
+from outboard.diagnose.doctor import in_a_job, local, remote, teams
+from outboard.diagnose.doctor.checks import Check, verdict_on
 from outboard.process.foreground import run_program
-from outboard.schedulers import allocations, sites
-
-_MEETING_SECONDS = 60
+from outboard.schedulers import allocations
 
 
 def doctor(
@@ -47,7 +40,7 @@ def doctor(
     ssh_options: SshOptions = None,
     as_json: AsJson = False,
 ) -> None:
-    """Test the GPU setup, and say what to mend. The exit code is 1 if a check fails."""
+    """Test the GPU setup, and say what to fix. The exit code is 1 if a check fails."""
     if distributed or node_names is not None:
         if host is not None:
             raise typer.BadParameter(
@@ -62,7 +55,9 @@ def doctor(
         conclude(checks, "The nodes work together.", as_json)
     theirs: list[Check] = []
     if host is not None:
-        target = target_of(host, ssh_port, identity, tuple(ssh_options or ()), timeout)
+        target = target_of(
+            host, ssh_port, identity, tuple(ssh_options or ()), timeout, remote_python=remote_python
+        )
         theirs = remote.check_host(target, say)
     elif os.environ.get(settings.OPSERVER.name, "").strip():
         theirs = remote.check_configured_server()
@@ -77,41 +72,20 @@ def _under_launcher(seconds: float | None) -> list[Check]:
     """Only rank 0 returns. Outside a launcher, this starts one."""
     place = launchers.find_place(os.environ)
     if place.size == 1:
-        if place.launcher is not launchers.ALONE or len(allocations.find_job(os.environ).hosts) < 2:
+        if (
+            place.launcher is not launchers.ALONE
+            or len(allocations.find_allocation(os.environ).hosts) < 2
+        ):
             raise typer.BadParameter(
                 "run --distributed in a job of several nodes, under your launcher, or with --hosts "
                 "A,B."
             )
         again = [sys.executable, "-m", "outboard", *sys.argv[1:]]
         planned = launching.plan(again, None, None, os.environ)
-        raise typer.Exit(run_program(planned.command, planned.variables))
-    from outboard.cluster.rendezvous.gather import gather
-
-    try:
-        met = gather(place, sites.find_site(os.environ), None, seconds or _MEETING_SECONDS)
-    except CannotMeet as error:
-        port = os.environ.get("MASTER_PORT") or f"20000:29999 and {paths.ephemeral_range()}"
-        rule = (
-            f"If every rank runs, ask the administrator to open TCP {port} of rank 0's host to "
-            "the other nodes."
-        )
-        cause = explain_text(str(error)).cause or "rendezvous-timeout"
-        return [failed("rendezvous port", cause, str(error), *CAUSES[cause].remedies[:1], rule)]
-    is_first_here = met.store.add(f"node/{socket.gethostname()}", 1) == 1
-    team = teams.over_store(
-        met.store,
-        place.rank,
-        place.size,
-        is_first_here if place.local_rank is None else place.local_rank == 0,
-        f"{met.address}:{met.port}",
-    )
-    checks = list(nodes.check_nodes(team, seconds)) if team else []
-    # The store may end with rank 0, and a launcher ends everyone when one rank fails.
-    met.store.add("finished", 1)
-    if place.rank != 0:
+        raise typer.Exit(run_program(planned.command, planned.variables, say))
+    checks = in_a_job.check_together(place, seconds)
+    if checks is None:
         raise typer.Exit(0)
-    while met.store.add("finished", 0) < place.size:
-        time.sleep(0.05)
     return checks
 
 

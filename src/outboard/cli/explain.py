@@ -6,8 +6,7 @@ from typing import Annotated
 
 import typer
 
-from outboard.cli.output import AsJson, numbered, say, show, show_json
-from outboard.errors import BadSetting
+from outboard.cli.output import AsJson, as_usage_error, numbered, say, show, show_json
 from outboard.explain.explanations import Explanation, explain_files
 from outboard.explain.logs import STDIN
 
@@ -24,26 +23,24 @@ def explain(
         raise typer.BadParameter(
             "name a log, or pipe one in: python train.py 2>&1 | outboard explain"
         )
-    told = read_logs(files or [STDIN])
+    diagnosis = read_logs(files or [STDIN])
     if as_json:
-        show_json(told)
+        show_json(diagnosis)
     else:
-        show(render(told))
-    raise typer.Exit(1 if told.cause else 0)
+        show(render(diagnosis))
+    raise typer.Exit(1 if diagnosis.cause else 0)
 
 
 def read_logs(files: list[Path]) -> Explanation:
-    try:
+    with as_usage_error():  # The exit code 1 would say that a cause was found.
         return explain_files(files, say)
-    except BadSetting as error:  # Not 1, which says that a cause was found.
-        raise typer.BadParameter(str(error)) from None
 
 
-def render(told: Explanation) -> str:
-    lines = [f"{told.cause}: {told.summary}" if told.cause else told.summary]
-    if told.line:
-        file = "" if told.file == str(STDIN) else f" of {told.file}"
-        rank = "" if told.rank is None else f", rank {told.rank}"
-        quoted = (told.traceback or told.text or "").splitlines()
-        lines += ["", f"Line {told.line}{file}{rank}:", *(f"  {line}" for line in quoted)]
-    return "\n".join(lines + numbered(told.remedies))
+def render(diagnosis: Explanation) -> str:
+    lines = [f"{diagnosis.cause}: {diagnosis.summary}" if diagnosis.cause else diagnosis.summary]
+    if diagnosis.line:
+        file = "" if diagnosis.file == str(STDIN) else f" of {diagnosis.file}"
+        rank = "" if diagnosis.rank is None else f", rank {diagnosis.rank}"
+        quoted = (diagnosis.traceback or diagnosis.text or "").splitlines()
+        lines += ["", f"Line {diagnosis.line}{file}{rank}:", *(f"  {line}" for line in quoted)]
+    return "\n".join(lines + numbered(diagnosis.remedies))

@@ -10,9 +10,9 @@ import typer
 from outboard.cli import explain
 from outboard.cli.launch import GpusPerNode, Nodes
 from outboard.cli.output import AsJson, say, show, show_json
+from outboard.cli.programs import Program
 from outboard.errors import BadSetting, SchedulerFailed
 from outboard.explain.explanations import explain_text
-from outboard.process.foreground import Program
 from outboard.schedulers import queue, sites
 from outboard.schedulers.checking import Mistake, check_script
 from outboard.schedulers.reading import read_script
@@ -134,12 +134,12 @@ def submit(
     if mistakes := check_script(script, _site(site_name)):
         say(_render(file, mistakes))
         if not force and any(mistake.is_certain for mistake in mistakes):
-            raise BadSetting("It was not submitted.", "Correct it, or add --force.")
+            raise BadSetting("The job was not submitted.", "Correct it, or add --force.")
     try:
         number = queue.submit(file, script.scheduler or queue.scheduler_here() or "slurm")
     except SchedulerFailed as error:
-        told = explain_text(str(error))
-        say(explain.render(told) if told.cause else str(error))
+        diagnosis = explain_text(str(error))
+        say(explain.render(diagnosis) if diagnosis.cause else str(error))
         raise typer.Exit(1) from None
     show_json({"job": number}) if as_json else show(number)
     say(f"If it waits, ask: outboard job why {number}")
@@ -148,24 +148,23 @@ def submit(
 @job.command()
 def why(number: Annotated[str, typer.Argument(metavar="JOBID")], as_json: AsJson = False) -> None:
     """Say why a job is waiting, and what would start it sooner."""
-    standing = queue.why(number.strip())
+    status = queue.why(number.strip())
     if as_json:
-        show_json(standing)
+        show_json(status)
         return
     start = (
-        standing.expected_start
-        and f"The scheduler expects it to start at {standing.expected_start}."
+        status.expected_start and f"The scheduler expects it to start at {status.expected_start}."
     )
-    reason = f" ({standing.reason})" if standing.reason not in ("", "None") else ""
+    reason = f" ({status.reason})" if status.reason not in ("", "None") else ""
     show(
         "\n".join(
             filter(
                 None,
                 (
-                    f"Job {standing.job} is {standing.state}{reason}.",
-                    standing.meaning,
+                    f"Job {status.job} is {status.state}{reason}.",
+                    status.meaning,
                     start,
-                    standing.remedy,
+                    status.remedy,
                 ),
             )
         )

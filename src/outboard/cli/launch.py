@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from outboard.cli.output import say, show
-from outboard.cli.watch import run_watched, tell
+from outboard.cli.programs import Program, command_for
+from outboard.cli.watch import tell
 from outboard.cluster import launching
 from outboard.cluster.launchers import MAX_RANKS
-from outboard.process.foreground import Program, command_for
+from outboard.diagnose.watch.running import run_watched
 
 Nodes = Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, help="How many nodes.")]
 GpusPerNode = Annotated[
@@ -36,6 +37,6 @@ def launch(
         show(line)
         return
     say(line)
-    ended = run_watched(planned.command, planned.variables, _QUIET_SECONDS)
+    ended = run_watched(planned.command, planned.variables, say, _QUIET_SECONDS)
     tell(ended, ["outboard", "launch", *program])
     raise typer.Exit(launching.exit_code_of(planned, ended.exit_code, ended.run.tail))

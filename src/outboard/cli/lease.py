@@ -1,26 +1,16 @@
 """`outboard lease`: run a command on GPUs of its own, and look after leases."""
 
-import os
-import shutil
-import signal
-import sys
-import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from outboard.cli.output import AsJson, say, show, show_json
-from outboard.errors import BadSetting
-from outboard.gpus import allocation
+from outboard.cli.output import AsJson, as_usage_error, say, show, show_json
+from outboard.cli.programs import Program, command_for
 from outboard.leases import client, protocol
 from outboard.leases.protocol import LeaseView, Snapshot
-from outboard.leases.upkeep import KILL_SECONDS
-from outboard.process.foreground import Program, command_for, run_program
-from outboard.remote.agent.base import NOTE
-from outboard.runs import unused
+from outboard.runs import leased
 from outboard.units import duration_text, parse_duration
 
 Wait = Annotated[bool, typer.Option("--wait", help="Queue, if the GPUs are not free.")]
@@ -30,10 +20,8 @@ leases = typer.Typer(rich_markup_mode=None)
 
 
 def seconds_of(text: str | None) -> int | None:
-    try:
+    with as_usage_error():
         return None if text is None else parse_duration(text)
-    except BadSetting as error:
-        raise typer.BadParameter(str(error)) from None
 
 
 def lease(
@@ -46,40 +34,14 @@ def lease(
 
     Also: `outboard lease list`, `outboard lease release ID` and `outboard lease renew ID`.
     """
-    how = {"label": _name_of(program), "wait": wait, "seconds": seconds_of(length)}
-    raise typer.Exit(run_leased(command_for(program), gpus, say, **how))
-
-
-def _name_of(program: list[str]) -> str:
-    """Only a file's name will do. Any other word may be a line of shell, or a secret."""
-    scripts = (word for word in program[:3] if word.endswith(".py") and os.path.isfile(word))
-    return os.path.basename(next(scripts, None) or shutil.which(program[0]) or "")
-
-
-def run_leased(command: list[str], gpus: int, tell: Callable[[str], None], **how: Any) -> int:
-    with (
-        client.leasing(gpus, tell, **how) as granted,
-        client.minding(granted, tell) as start_minding,
-    ):
-        return run_program(
-            command,
-            {allocation.MASK: ",".join(granted.gpus), allocation.LEASE: str(granted.id)},
-            on_start=lambda _: start_minding(),
-            # The program is the holder before it runs, so killing this process frees nothing.
-            before_exec=lambda: client.ask(protocol.Bind(granted.id, os.getpid())),
-        )
+    request = {"label": leased.label_for(program), "wait": wait, "seconds": seconds_of(length)}
+    raise typer.Exit(leased.run_leased(command_for(program), gpus, say, **request))
 
 
 def lease_server(users_file: Path, gpus: int, wait: int, label: str, command: list[str]) -> None:
-    """Run a server under a lease for one `outboard run --host`, until nobody uses it."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    threading.Thread(target=unused.end_when_unused, args=(users_file,), daemon=True).start()
-    signal.pthread_sigmask(signal.SIG_SETMASK, before)
-
-    def tell(line: str) -> None:
-        print(NOTE + " ".join(line.split()), flush=True)
-
-    raise typer.Exit(run_leased(command, gpus, tell, kind="remote", label=label, wait=bool(wait)))
+    """Run a server under a lease, for one `outboard run --host`."""
+    request = {"label": label, "wait": bool(wait)}
+    raise typer.Exit(leased.run_leased_server(command, users_file, gpus, **request))
 
 
 def describe(each: LeaseView, seen: Snapshot) -> str:
@@ -114,16 +76,9 @@ def list_leases(as_json: AsJson = False) -> None:
 @leases.command()
 def release(number: Number) -> None:
     """End a lease of yours, and stop what runs on it."""
-    found, deadline = (
-        client.ask(protocol.Release(number)).lease,
-        time.monotonic() + KILL_SECONDS + 10,
-    )
-    while found and found.state != "ended":
-        if time.monotonic() > deadline:
-            say(f"Lease {number} is still stopping. `outboard host status` says why.")
-            sys.exit(1)
-        time.sleep(0.2)
-        found = client.ask(protocol.Release(number)).lease
+    if not client.release(number):
+        say(f"Lease {number} is still stopping. `outboard host status` says why.")
+        raise typer.Exit(1)
     show(f"Lease {number} has ended.")
 
 

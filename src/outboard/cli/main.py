@@ -2,9 +2,11 @@
 
 import importlib
 import sys
+from collections.abc import Sequence
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
 from outboard.cli.output import say
 from outboard.errors import OutboardError
@@ -15,7 +17,7 @@ COMMANDS = {
     "deploy": "Install and start a server on a host, over SSH.",
     "serve": "Offer this machine's GPU to other machines' programs.",
     "explain": "Say why a job failed, from its log.",
-    "doctor": "Test the GPU setup, and say what to mend.",
+    "doctor": "Test the GPU setup, and say what to fix.",
     "gpus": "Show which GPUs work, and who holds them.",
     "watch": "Run a command, and explain a failure or a stall.",
     "report": "Write a problem report, with secrets removed.",
@@ -28,6 +30,7 @@ COMMANDS = {
     "host": "Share this host's GPUs among its users.",
     "shim": "Serve, build and check the CUDA shim.",
 }
+_PRIVATE = ("serve-privately", "doctor-node", "lease-server")  # Other commands start these.
 # Everything after the program's name is the program's own.
 _TAKE_A_PROGRAM = ("run", "watch", "report", "profile", "launch", "lease")
 _PLAIN: dict[str, Any] = {"add_completion": False, "rich_markup_mode": None}
@@ -47,16 +50,32 @@ def outboard(
     """Run PyTorch on a GPU that is not in your machine, and find out why GPU jobs fail."""
 
 
-def _add(app: typer.Typer, name: str) -> None:
+def _load(name: str, arguments: Sequence[str] = ()) -> typer.Typer:
+    """Import a command. `lease` is a group when its first argument names one of its own."""
     module = importlib.import_module(f"outboard.cli.{name.partition('-')[0]}")
     command = getattr(module, name.replace("-", "_"))
-    if name == "lease" and sys.argv[2:3] in (["list"], ["release"], ["renew"]):
+    if name == "lease" and arguments and arguments[0] in ("list", "release", "renew"):
         command = module.leases
+    app = typer.Typer(**_PLAIN)
     if isinstance(command, typer.Typer):
         app.add_typer(command, name=name)
     else:
         settings = {"allow_interspersed_args": name not in _TAKE_A_PROGRAM}
         app.command(name, context_settings=settings)(command)
+    return app
+
+
+def load_command(name: str, arguments: Sequence[str] = ()) -> Any:
+    return typer.main.get_group(_load(name, arguments)).commands[name]
+
+
+class _LazyGroup(TyperGroup):
+    """Lists every command by its summary, and imports only the one that runs."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        if args[0] in (*COMMANDS, *_PRIVATE):
+            self.commands[args[0]] = load_command(args[0], args[1:])
+        return super().resolve_command(ctx, args)
 
 
 def _start(app: typer.Typer, name: str) -> None:
@@ -68,25 +87,15 @@ def _start(app: typer.Typer, name: str) -> None:
 
 
 def main() -> None:
-    app = typer.Typer(no_args_is_help=True, callback=outboard, **_PLAIN)
-    wanted = next((word for word in sys.argv[1:] if not word.startswith("-")), "")
+    app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, callback=outboard, **_PLAIN)
     for name, summary in COMMANDS.items():
-        if name != wanted:
-            app.command(name, help=summary)(lambda: None)
-    if wanted in (*COMMANDS, "serve-privately", "doctor-node", "lease-server"):
-        _add(app, wanted)
+        app.command(name, help=summary)(lambda: None)
     _start(app, "outboard")
 
 
-def _alone(command: str, name: str) -> None:
-    app = typer.Typer(**_PLAIN)
-    _add(app, command)
-    _start(app, name)
-
-
 def opserver() -> None:
-    _alone("serve", "rgpu-opserver")
+    _start(_load("serve"), "rgpu-opserver")
 
 
 def rgpu_run() -> None:
-    _alone("run", "rgpu-run")
+    _start(_load("run"), "rgpu-run")

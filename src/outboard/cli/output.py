@@ -3,12 +3,13 @@
 import contextlib
 import json
 import sys
+from collections.abc import Iterator
 from typing import Annotated
 
 import msgspec
 import typer
 
-from outboard.errors import printable
+from outboard.errors import BadSetting, printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -26,6 +27,15 @@ def show(text: str) -> None:
 
 def show_json(record: object) -> None:
     print(json.dumps(msgspec.to_builtins(record), indent=2), flush=True)
+
+
+@contextlib.contextmanager
+def as_usage_error() -> Iterator[None]:
+    """Give a mistake in an argument the exit code 2."""
+    try:
+        yield
+    except BadSetting as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def numbered(steps: tuple[str, ...]) -> list[str]:

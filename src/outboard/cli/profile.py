@@ -1,20 +1,18 @@
 """`outboard profile`: say where a training step's time goes."""
 
 import os
-import tempfile
 import time
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from outboard import settings
 from outboard.cli.output import AsJson, numbered, say, show, show_json
-from outboard.diagnose.profile.results import Profile, Sampler, collect
+from outboard.cli.programs import Program, command_for
+from outboard.diagnose.profile.results import Profile
+from outboard.diagnose.profile.running import run_profiled
 from outboard.diagnose.profile.shares import KINDS, WARM_UP_STEPS
-from outboard.errors import BadSetting
-from outboard.gpus.records import size_text
-from outboard.process.foreground import Program, command_for, run_program
+from outboard.units import size_text
 
 
 def profile(
@@ -27,7 +25,7 @@ def profile(
     as_json: AsJson = False,
 ) -> None:
     """Trace a few steps of an unchanged training program, and name its bottleneck."""
-    command, sampler = command_for(program), Sampler()
+    command = command_for(program)
     trace = (trace or Path(time.strftime("trace-%Y%m%d-%H%M%S.json"))).absolute()
     if trace.exists() or not os.access(trace.parent, os.W_OK):
         raise typer.BadParameter(
@@ -37,19 +35,9 @@ def profile(
         f"Tracing steps {WARM_UP_STEPS + 1} to {WARM_UP_STEPS + steps}. The result comes at the "
         "end: Ctrl-C after them is fine."
     )
-    # Beside the trace, where other nodes can most likely write too.
-    with tempfile.TemporaryDirectory(
-        prefix=".outboard-", dir=trace.parent, ignore_cleanup_errors=True
-    ) as folder:
-        variables = {settings.PROFILE.name: f"{steps} {folder}", **settings.startup_path()}
-        code = run_program(
-            command, variables, (2 if as_json else None, None), lambda _: sampler.start()
-        )
-        try:
-            found = collect(Path(folder), trace, sampler.finish())
-        except (BadSetting, OSError) as error:
-            say(str(error) if isinstance(error, BadSetting) else f"Cannot write {trace}: {error}.")
-            raise typer.Exit(code or 1) from None
+    code, found = run_profiled(command, steps, trace, as_json, say)
+    if found is None:
+        raise typer.Exit(code or 1)
     show_json(found) if as_json else show(_render(found))
     raise typer.Exit(code)
 

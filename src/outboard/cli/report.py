@@ -8,10 +8,10 @@ import typer
 
 from outboard.cli.explain import read_logs
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.cli.watch import run_watched
-from outboard.diagnose.report.writing import Run, last_failure, write_report
+from outboard.cli.programs import command_for
+from outboard.diagnose.report.writing import ReportedRun, last_failure, write_report
+from outboard.diagnose.watch.running import run_watched
 from outboard.errors import BadSetting
-from outboard.process.foreground import command_for
 
 
 def report(
@@ -36,9 +36,9 @@ def report(
     if program and len(program) == 1 and _is_a_log(Path(program[0])):
         log, program = Path(program[0]), None
     if program:
-        run = run_watched(command_for(program), {}, outputs=(2, 2)).run
+        run = run_watched(command_for(program), {}, say, outputs=(2, 2)).run
     else:
-        run = Run(told=read_logs([log])) if log else last_failure()
+        run = ReportedRun(diagnosis=read_logs([log])) if log else last_failure()
     text = write_report(run)
     if output:
         try:

@@ -1,12 +1,12 @@
 """`outboard run`: run a program against a server."""
 
-import os
 from typing import Annotated
 
 import typer
 
 from outboard import settings
-from outboard.cli.output import say
+from outboard.cli.output import as_usage_error, say
+from outboard.cli.programs import Program, command_for
 from outboard.cli.serve import DEVICE_HELP, Devices, Imports, check_device
 from outboard.cli.ssh_options import (
     Identity,
@@ -18,7 +18,7 @@ from outboard.cli.ssh_options import (
     Timeout,
     target_of,
 )
-from outboard.process.foreground import Program, command_for, run_program
+from outboard.process.foreground import run_program
 from outboard.runs import servers
 from outboard.shim import build
 from outboard.wire.plans import MAX_DEVICES
@@ -102,7 +102,7 @@ def run(
         if is_made:
             raise typer.BadParameter(mistake)
     command = command_for(program)
-    variables = _alias_variables(0 if no_cuda_alias or shim else gpus or 1)
+    variables = servers.alias_variables(0 if no_cuda_alias or shim else gpus or 1)
     variables |= {settings.STATS.name: "1"} if stats else {}
     target = None
     if host is not None:
@@ -110,23 +110,17 @@ def run(
         target = target_of(host, *how, remote_python, index_url, gpus=gpus or 1, wait=wait)
     if shim:
         variables |= build.variables_for(build.build(say))
-        way = servers.for_the_shim(target, local, server)
+        way = servers.for_the_shim(target, local, server, say)
     elif target:
-        way = servers.tunnel_to(target)
+        way = servers.tunnel_to(target, say)
     elif server is not None:
-        way = servers.running_server(server)
+        with as_usage_error():
+            way = servers.running_server(server)
     else:
         given = {"device": device, "devices": devices, "gpus": gpus}
         flags = [f"--{name}={value}" for name, value in given.items() if value]
         way = servers.private_server(
             ["serve-privately", *flags, *(f"--import={module}" for module in imports or ())]
         )
-    with way as leading_there:
-        raise typer.Exit(run_program(command, variables | leading_there))
-
-
-def _alias_variables(gpus: int) -> dict[str, str]:
-    variables = {settings.CUDA_ALIAS.name: str(gpus), **(settings.startup_path() if gpus else {})}
-    if settings.GPU_MASK in os.environ:
-        variables[settings.INHERITED_MASK.name] = os.environ[settings.GPU_MASK]
-    return variables
+    with way as server_variables:
+        raise typer.Exit(run_program(command, variables | server_variables, say))

@@ -1,29 +1,24 @@
 """`outboard serve`, and the private server behind `outboard run --local`."""
 
-import dataclasses
-import gc
+import functools
 import ipaddress
-import os
 import re
 import socket
 import sys
 import time
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from outboard import settings
+from outboard import credentials, settings
 from outboard.cli.output import say
-from outboard.diagnose.serving import working_first
 from outboard.errors import CannotServe
-from outboard.server import folders, ports
-from outboard.wire import token
+from outboard.server import ports, starting
 from outboard.wire.address import HostPort, SocketPath
+from outboard.wire.handshake import TEST_MODE, DeviceFacts
 from outboard.wire.plans import MAX_DEVICES
 
-MAX_SESSIONS = 64
 DEVICE_HELP = "cuda for all visible GPUs, cuda:N for one, or cpu for a test mode with no GPU."
-TEST_MODE = "CPU test mode: operations run on the server's CPU, not on a GPU."
 
 
 def _check_fraction(value: float | None) -> float | None:
@@ -52,32 +47,6 @@ Imports = Annotated[
 ]
 
 
-def _options(device: str, count: int | None, memory_fraction: float | None = None) -> Any:
-    grace_seconds = settings.SESSION_GRACE.read()
-    settings.TF32.read()  # A mistake in it stops the server now, and not each session later.
-    os.environ.pop(settings.CUDA_ALIAS.name, None)  # Here, cuda is this machine's own.
-    # A thread that spins between kernels holds the core that another needs to finish its share.
-    # OpenMP reads this as torch loads.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    folders.keep_files_private()
-    if device == "cuda":
-        variables, notes = working_first()
-        os.environ.update(variables)
-        for note in notes:
-            say(f"Passing over {note}")
-    gc.disable()  # Importing torch makes little garbage, and looking for it delays the start.
-    from outboard.server.listener import probe
-    from outboard.server.session import process
-
-    gc.freeze()
-    gc.enable()
-    return process.Options(device, probe.probe(device, count), grace_seconds, memory_fraction)
-
-
-def _names(options: Any) -> str:
-    return ", ".join(gpu.name for gpu in options.facts.gpus)
-
-
 def serve(
     device: Annotated[str, typer.Option(callback=check_device, help=DEVICE_HELP)] = "cuda",
     port: Annotated[
@@ -92,7 +61,7 @@ def serve(
     ] = None,
     max_sessions: Annotated[
         int, typer.Option(min=1, max=256, help="The most sessions at once, connected or not.")
-    ] = MAX_SESSIONS,
+    ] = starting.MAX_SESSIONS,
     devices: Devices = None,
     imports: Imports = None,
     cache_gb: Annotated[
@@ -103,21 +72,15 @@ def serve(
 ) -> None:
     """Offer this machine's GPU to programs that use the rgpu device."""
     try:
-        options = _options(device, devices, memory_fraction)
+        options = starting.open_device(device, devices, say, memory_fraction)
     except CannotServe as error:
         raise CannotServe(str(error), "\nTo test without a GPU, use --device cpu.") from None
-    from outboard.server.listener import accept
-    from outboard.server.memory import upload_cache
-
-    options = options.importing(imports or ())
-    secret = token.ensure_token()
-    if cache_gb > 0:
-        cache = upload_cache.UploadCache(folders.uploads_for(secret), int(cache_gb * 1e9))
-        options = dataclasses.replace(options, cache=cache)
+    options, token = starting.with_imports(options, imports or ()), credentials.ensure_token()
+    options = starting.with_cache(options, token, int(cache_gb * 1e9))
     server = listen(bind, port, path)
-    say(TEST_MODE if device == "cpu" else f"Serving {device}: {_names(options)}.")
+    say(TEST_MODE if device == "cpu" else f"Serving {device}: {_names(options.facts)}.")
     tell_of_access(server)
-    accept.Listener(server, secret, options, max_sessions, _log).serve(lambda: announce(server))
+    starting.serve(server, token, options, max_sessions, log_with_time, lambda: announce(server))
 
 
 def serve_privately(
@@ -128,21 +91,17 @@ def serve_privately(
     path: OwnSocket = None,
 ) -> None:
     """Serve on a socket until stdin closes. With no device, take a GPU if one works."""
-    try:
-        options = _options(device or "cuda", devices or (gpus if device == "cpu" else None))
-    except CannotServe as error:
-        if device:
-            raise
-        say(f"No usable GPU. {error}")
-        options = _options("cpu", devices or gpus)
-    from outboard.server.listener import accept
-
-    say(TEST_MODE if options.device == "cpu" else f"Using this machine's {_names(options)}.")
-    options = options.importing(imports or ())
+    options = starting.open_any_device(device, devices, gpus, say)
+    names = _names(options.facts)
+    say(TEST_MODE if options.device == "cpu" else f"Using this machine's {names}.")
+    options, token = starting.with_imports(options, imports or ()), credentials.ensure_token()
     server = listen("127.0.0.1", 0, path)
-    accept.Listener(server, token.ensure_token(), options, MAX_SESSIONS, _log_output).serve(
-        lambda: announce(server), until_closed=sys.stdin.fileno()
-    )
+    ready, limit = functools.partial(announce, server), starting.MAX_SESSIONS
+    starting.serve(server, token, options, limit, log_output, ready, sys.stdin.fileno())
+
+
+def _names(facts: DeviceFacts) -> str:
+    return ", ".join(gpu.name for gpu in facts.gpus)
 
 
 def listen(host: str, port: int, path: str | None) -> socket.socket:
@@ -153,11 +112,11 @@ def announce(server: socket.socket) -> None:
     print(f"LISTENING {ports.address_of(server)}", flush=True)
 
 
-def _log(line: str, is_output: bool) -> None:
+def log_with_time(line: str, is_output: bool) -> None:
     say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {' '.join(line.split())}")
 
 
-def _log_output(line: str, is_output: bool) -> None:
+def log_output(line: str, is_output: bool) -> None:
     """A private server shares the program's terminal, and passes on only its kernels' warnings."""
     if is_output:
         say(line)
@@ -166,7 +125,8 @@ def _log_output(line: str, is_output: bool) -> None:
 def tell_of_access(server: socket.socket) -> None:
     if server.family == socket.AF_UNIX:
         return
-    say(f"The token is in {settings.TOKEN.name if settings.TOKEN.read() else token.token_path()}.")
+    place = settings.TOKEN.name if settings.TOKEN.read() else credentials.token_path()
+    say(f"The token is in {place}.")
     if not ipaddress.ip_address(server.getsockname()[0]).is_loopback:
         say(
             "Warning: other machines can reach this port, and the link is not encrypted. Whoever "

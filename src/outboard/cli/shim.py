@@ -1,24 +1,28 @@
 """`outboard shim`: serve, build and check the CUDA shim."""
 
 import sys
-import tempfile
-import time
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from outboard import credentials
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.cli.serve import OwnSocket, announce, listen, tell_of_access
+from outboard.cli.programs import command_for
+from outboard.cli.serve import (
+    OwnSocket,
+    announce,
+    listen,
+    log_output,
+    log_with_time,
+    tell_of_access,
+)
 from outboard.cli.ssh_options import target_of
-from outboard.process.foreground import command_for, run_program
 from outboard.runs import servers
 from outboard.server import folders
 from outboard.settings import DEFAULT_SHIM_PORT
 from outboard.shim import build as building
 from outboard.shim import inspection, selftest
 from outboard.shim.server import listener
-from outboard.wire import token
 
 shim = typer.Typer(
     no_args_is_help=True,
@@ -39,15 +43,10 @@ def serve(
     """Offer this machine's GPUs to programs under `outboard run --shim`."""
     folders.keep_files_private()
     listener.check_driver()
-    secret, server = token.ensure_token(), listen(bind, port, path)
+    secret, server = credentials.ensure_token(), listen(bind, port, path)
     tell_of_access(server)
-    announce(server)
-
-    def log(line: str) -> None:
-        if not is_private:
-            say(f"{time.strftime('%Y-%m-%d %H:%M:%S')} {line}")
-
-    listener.serve(server, secret, log, sys.stdin.fileno() if is_private else None)
+    log, until_closed = (log_output, sys.stdin.fileno()) if is_private else (log_with_time, None)
+    listener.ShimListener(server, secret, log).serve(lambda: announce(server), until_closed)
 
 
 @shim.command()
@@ -72,21 +71,9 @@ def check(
     if local + (server is not None) + (host is not None) > 1:
         raise typer.BadParameter("give only one of --host, --local and --server.")
     command = command_for(program) if program else [sys.executable, "-P", selftest.__file__]
-    folder, target = (
-        building.build(say),
-        None if host is None else target_of(host, gpus=1),
-    )
-    with (
-        servers.for_the_shim(target, local, server) as leading_there,
-        tempfile.NamedTemporaryFile() as log,
-    ):
-        variables = building.variables_for(folder) | leading_there | {"OUTBOARD_SHIM_LOG": log.name}
-        code = run_program(command, variables, (2 if as_json else None, None))
-        paths = [
-            Path(line.decode(errors="replace"))
-            for line in log.read(inspection.MAX_LOG_BYTES).splitlines()
-        ]
-    found = inspection.inspect(paths, folder)
+    folder, target = building.build(say), None if host is None else target_of(host, gpus=1)
+    with servers.for_the_shim(target, local, server, say) as server_variables:
+        code, found = inspection.run_and_inspect(command, server_variables, folder, as_json, say)
     if as_json:
         show_json(
             {
@@ -99,14 +86,14 @@ def check(
     else:
         lines = [f"{'shim' if each.is_shim else 'stock':9}{each.path}" for each in found.libraries]
         lines += [
-            f"It imports calls that the shim lacks: {', '.join(found.missing_calls)}."
+            f"The program imports calls that the shim lacks: {', '.join(found.missing_calls)}."
         ] * bool(found.missing_calls)
         show(
             "\n".join(
                 [
-                    *(lines or ["It loaded no CUDA library."]),
+                    *(lines or ["The program loaded no CUDA library."]),
                     *found.problems,
-                    f"It ended with exit code {code}.",
+                    f"The program ended with exit code {code}.",
                 ]
             )
         )

@@ -1,11 +1,11 @@
-"""The options that `outboard deploy` and `outboard run --host` share."""
+"""The options of every command that reaches a host by SSH."""
 
 import re
 from typing import Annotated, Any
 
 import typer
 
-from outboard.errors import BadSetting
+from outboard.cli.output import as_usage_error
 from outboard.remote.target import NO_PORT, Target
 
 
@@ -48,7 +48,5 @@ Timeout = Annotated[
 
 
 def target_of(host: str, *fields: Any, **named: Any) -> Target:
-    try:
+    with as_usage_error():
         return Target(host.strip(), *fields, **named)
-    except BadSetting as error:
-        raise typer.BadParameter(str(error)) from None

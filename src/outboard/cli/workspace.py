@@ -1,7 +1,5 @@
 """`outboard workspace`: containers with leased GPUs."""
 
-import contextlib
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,11 +8,9 @@ from typer.core import TyperCommand
 
 from outboard.cli.lease import For, Wait, seconds_of
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.errors import OutboardError
 from outboard.leases import client, protocol, workspaces
-from outboard.leases.engine import Container, Engine
+from outboard.leases.engine import Container
 from outboard.leases.workspaces import DEFAULT_IMAGE, Workspace
-from outboard.process.foreground import run_program
 
 workspace = typer.Typer(
     no_args_is_help=True,
@@ -28,7 +24,6 @@ NumGpus = Annotated[
 ]
 Image = Annotated[str | None, typer.Option(help=f"By default, {DEFAULT_IMAGE}.")]
 Folder = Annotated[Path | None, typer.Option(help="Its /workspace. By default, ~/workspace/NAME.")]
-_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 
 
 def _announce(name: str, started: Container) -> None:
@@ -44,7 +39,7 @@ def create(
     """Make a workspace. It takes no GPU until it starts."""
     space = Workspace(name, say)
     with space.locked():
-        space.create(1 if num_gpus is None else num_gpus, image or DEFAULT_IMAGE, folder)
+        space.create(num_gpus, image, folder)
     show(f"Made {name}. Its files are in {space.spec().folder}.")
 
 
@@ -60,20 +55,7 @@ def deploy(
     """Make a workspace if it is new, and start it."""
     space, seconds = Workspace(name, say), seconds_of(length)
     with space.locked():
-        is_new = not space.exists
-        if (
-            is_new
-            or image not in (None, space.spec().image)
-            or (folder and str(folder.absolute()) != space.spec().folder)
-        ):
-            space.create(1 if num_gpus is None else num_gpus, image or DEFAULT_IMAGE, folder)
-        try:
-            _announce(name, space.start(num_gpus, wait, seconds))
-        except BaseException:
-            with contextlib.suppress(OutboardError):
-                if is_new:
-                    space.retire()
-            raise
+        _announce(name, space.deploy(num_gpus, image, folder, wait, seconds))
 
 
 @workspace.command()
@@ -113,15 +95,7 @@ def run(
     space = Workspace(name, say)
     with space.locked():
         started = space.start(num_gpus, wait, seconds_of(length))
-    flags = "-it" if sys.stdin.isatty() and sys.stdout.isatty() else "-i"
-    entering = [space.engine.program, "exec", flags, started.id, *(command or _SHELL)]
-    lease = workspaces.lease_of(name, client.ask(protocol.Look())) if started.gpus else None
-    with (
-        client.minding(lease, say)
-        if lease
-        else contextlib.nullcontext(lambda: None) as start_minding
-    ):
-        raise typer.Exit(run_program(entering, {}, on_start=lambda _: start_minding()))
+    raise typer.Exit(space.enter(started, command or []))
 
 
 @workspace.command()
@@ -146,28 +120,15 @@ def retire(name: Name) -> None:
 @workspace.command("list")
 def list_workspaces(as_json: AsJson = False) -> None:
     """Show your workspaces."""
-    rows, seen = [], client.ask(protocol.Look(is_fresh=True))
+    seen = client.ask(protocol.Look(is_fresh=True))
     client.warn_of(seen, say)
-    containers = Engine().containers() if workspaces.names() else {}
-    for name in workspaces.names():
-        spec, lease = Workspace(name, say).spec(), workspaces.lease_of(name, seen)
-        state = "running" if name in containers and containers[name].pid else "stopped"
-        rows.append(
-            {
-                "name": name,
-                "state": state,
-                "num_gpus": spec.num_gpus,
-                "lease": lease and lease.id,
-                "image": spec.image,
-                "folder": spec.folder,
-            }
-        )
+    rows = workspaces.listing(seen, say)
     if as_json:
         show_json({"workspaces": rows})
     else:
         show(
             "\n".join(
-                "{name}  {state}  {num_gpus} GPU(s)  {image}  {folder}".format(**row)
+                f"{row.name}  {row.state}  {row.num_gpus} GPU(s)  {row.image}  {row.folder}"
                 for row in rows
             )
             or "You have none."

@@ -30,7 +30,7 @@ class Launcher:
     local_rank: str
     local_size: str = ""
     run: str = ""  # Together they name the run, and are the same in all its ranks.
-    sign: str = ""  # It must be set too.
+    sign: str = ""  # A variable that must be set too.
     is_mpi: bool = False
 
 
@@ -170,7 +170,7 @@ def find_place(variables: Variables) -> Place:
 def _guess_size(launcher: Launcher, variables: Variables, rank: int, local_size: int | None) -> int:
     if (world := mpi_world(launcher)) and world.Get_size() > max(rank, 1):
         return int(world.Get_size())
-    hosts = allocations.find_job(variables).hosts
+    hosts = allocations.find_allocation(variables).hosts
     if launcher.name == "pals" and hosts and local_size:
         if rank == 0:
             log.warning(

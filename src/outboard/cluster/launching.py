@@ -36,7 +36,7 @@ class Launch:
 def plan(
     program: Sequence[str], nodes: int | None, per_node: int | None, variables: Mapping[str, str]
 ) -> Launch:
-    job, site = allocations.find_job(variables), sites.find_site(variables)
+    job, site = allocations.find_allocation(variables), sites.find_site(variables)
     nodes = nodes or len(job.hosts) or 1
     if nodes > max(len(job.hosts), 1):
         has = (
@@ -107,7 +107,7 @@ def _count_gpus(variables: Mapping[str, str], is_away: bool) -> int:
 
 
 def _srun(
-    job: allocations.Job, nodes: int, per_node: int, variables: Mapping[str, str]
+    job: allocations.Allocation, nodes: int, per_node: int, variables: Mapping[str, str]
 ) -> list[str]:
     command = [
         "srun",
@@ -141,7 +141,7 @@ def _mpiexec(
         notes.append(
             f"Warning: conda's {path} hides the site's {found[-1]}, and may not reach other nodes."
         )
-    said = children.run([children.Job([path, "--version"])], _VERSION_SECONDS)[0].output
+    said = children.run_one([path, "--version"], _VERSION_SECONDS).output
     start, listed = [path, "-n", str(len(hosts) * per_node)], ",".join(hosts)
     if re.search("Open ?MPI|OpenRTE|PRRTE", said):
         slots = ",".join(f"{host}:{per_node}" for host in hosts)
@@ -156,7 +156,7 @@ def _mpiexec(
     if "pals" in os.path.realpath(path).lower() or re.search(
         r"(?i)pals|mpiexec version [\d.]+ revision", said
     ):
-        return [*start, "--ppn", str(per_node)]  # It takes the job's nodes in order.
+        return [*start, "--ppn", str(per_node)]  # PALS takes the job's nodes in order.
     return [*start, "-ppn", str(per_node), "-hosts", listed]
 
 

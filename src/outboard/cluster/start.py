@@ -67,7 +67,7 @@ def _launch_line(nodes: int, per_node: int | str) -> str:
 
 
 def _wrong_size(size: int, expected: int, place: Place) -> CannotMeet:
-    nodes = len(allocations.find_job(os.environ).hosts) or max(
+    nodes = len(allocations.find_allocation(os.environ).hosts) or max(
         size // (place.local_size or size), 1
     )
     gpus = torch.cuda.device_count()
@@ -160,7 +160,9 @@ def _apply(site: sites.Site, place: Place) -> None:
 
 def _warn_if_unlaunched(place: Place) -> None:
     job = (
-        allocations.find_job(os.environ) if place.launcher is launchers.ALONE else allocations.Job()
+        allocations.find_allocation(os.environ)
+        if place.launcher is launchers.ALONE
+        else allocations.Allocation()
     )
     if (nodes := len(job.hosts)) > 1 or job.tasks > 1:
         log.warning(
@@ -174,7 +176,7 @@ def _warn_if_unlaunched(place: Place) -> None:
 def _form_group(place: Place, store: Any, backend: str, gpu: int | None, seconds: float) -> None:
     """A backend that cannot connect may wait for ever, so it gets a thread of its own."""
     device = torch.device("cuda", gpu) if gpu is not None and "nccl" in backend else None
-    patience = datetime.timedelta(seconds=max(seconds, _COLLECTIVE_SECONDS.get(backend, 0)))
+    time_limit = datetime.timedelta(seconds=max(seconds, _COLLECTIVE_SECONDS.get(backend, 0)))
     total = concurrent.futures.Future[float]()
 
     def form() -> None:
@@ -186,7 +188,7 @@ def _form_group(place: Place, store: Any, backend: str, gpu: int | None, seconds
                 store=store,
                 rank=place.rank,
                 world_size=place.size,
-                timeout=patience,
+                timeout=time_limit,
                 device_id=device,
             )
             if "gloo" in backend:

@@ -1,16 +1,24 @@
 """Everything in Python that the native core calls, by these names."""
 
-from outboard.device.api.cuda_graphs import raise_not_capturable
+import functools
+
 from outboard.device.api.devices import translate_call
 from outboard.device.api.memory import mem_get_info as free_and_total
 from outboard.device.api.memory import memory_figures
 from outboard.device.api.rng import fill_state
+from outboard.device.compiling import segments
+from outboard.device.kernels import overrides
 from outboard.device.kernels.attention import ask_attention, attention_examples
 from outboard.device.patches.weights import is_parameter
-from outboard.device.planning.planner import resolve
-from outboard.device.session import configure, key_if_cached, value_of
-from outboard.device.session import current as connect
-from outboard.device.session.failures import owner_of, raise_failure, raise_session_lost
+from outboard.device.planning import planner
+from outboard.device.session import configure, key_if_cached, opening, value_of
+from outboard.device.session.failures import (
+    owner_of,
+    raise_failure,
+    raise_not_capturable,
+    raise_session_lost,
+)
+from outboard.wire.own_operations import GRAPH
 
 __all__ = [
     "ask_attention",
@@ -30,3 +38,8 @@ __all__ = [
     "translate_call",
     "value_of",
 ]
+
+OWN_PLANNERS = {GRAPH.name: segments.plan}
+
+connect = functools.partial(opening.open_session, overrides.register_for)
+resolve = functools.partial(planner.resolve, OWN_PLANNERS)

@@ -4,18 +4,31 @@ import contextlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, Protocol, cast
 
 import torch
 
 from outboard.device.build import load_core
 
+if TYPE_CHECKING:
+    from outboard.device.session import Session
+
 # A file, a line (0 if unknown), and whether the operation ran in that line's backward.
 Site = tuple[str, int, bool]
 
 
+class Gauges(Protocol):
+    """Each is 0 until it is known."""
+
+    shortest_wait_seconds: float
+    running_seconds: float  # The server's time on commands.
+    receiving_seconds: float  # The server's time on uploads.
+    uploaded_bytes: int  # Acknowledged by the server.
+    uploading_bytes: int  # Not yet acknowledged.
+
+
 class Link(Protocol):
-    """One session's connection. Its methods still work after it has ended."""
+    """The connection to one server process. Its methods still work after it has ended."""
 
     def last_break(self) -> tuple[str, int]:
         """Return why the connection broke, and the last frame that arrived whole."""
@@ -38,11 +51,7 @@ class Link(Protocol):
 
     def has_ended(self) -> bool: ...
 
-    def gauges(self) -> tuple[float, float, float, int, int]:
-        """Return seconds: of the shortest wait, and of the server's running and receiving uploads.
-
-        Then the bytes of uploads that it has acknowledged, and has yet to. Each is 0 until known.
-        """
+    def gauges(self) -> Gauges: ...
 
 
 class Snapshot(Protocol):
@@ -69,6 +78,9 @@ class Capture(Protocol):
 class Core(Protocol):
     Snapshot: Callable[[torch.Generator], Snapshot]
     Capture: Callable[[], Capture]
+    # Takes over a socket whose handshake is done and a pipe's end, and takes the memory budget.
+    # The pipe gets a byte each time that the connection breaks, and is closed at the end.
+    Link: Callable[[int, int, int], Link]
 
     def install(self, callbacks: ModuleType) -> None:
         """Register the allocator, the guard, the hooks and the kernels that run locally."""
@@ -77,18 +89,16 @@ class Core(Protocol):
         """Send this operation to the server."""
 
     def open_session(
-        self,
-        socket: int,
-        alarm: int,
-        budget_bytes: int,
-        devices: int,
-        is_cuda: bool,
-        is_blocking: bool,
-    ) -> Link:
-        """Take over two descriptors: a connection whose handshake is done, and a pipe's end.
+        self, session: "Session", link: Any, devices: int, is_cuda: bool, is_blocking: bool
+    ) -> None:
+        """The core keeps the session until it is abandoned."""
 
-        The pipe gets a byte each time that the connection breaks, and is closed at the end.
-        """
+    def session(self) -> "Session":
+        """Return the open session. If there is none, first call `callbacks.connect`."""
+
+    def session_if_open(self) -> "Session | None": ...
+
+    def has_ever_connected(self) -> bool: ...
 
     def abandon_session(self) -> None: ...
 
@@ -137,7 +147,7 @@ class Core(Protocol):
 
     def reset_peak_bytes(self, index: int) -> None: ...
 
-    def doubt_memory(self) -> None:
+    def forget_what_fitted(self) -> None:
         """Stop assuming that what has fitted before will fit again."""
 
     def confirm_peak(self) -> None:
@@ -152,7 +162,7 @@ class Core(Protocol):
     def mark_state(self, tensor: torch.Tensor, state: int) -> None:
         """This and the next two are described in csrc/session/model_state.h."""
 
-    def succeed(self, next: torch.Tensor, last: torch.Tensor) -> None: ...
+    def replace_state(self, next: torch.Tensor, last: torch.Tensor) -> None: ...
 
     def note_first_step(self, tensor: torch.Tensor) -> None: ...
 
@@ -175,6 +185,9 @@ class Core(Protocol):
 
     def alias_cuda(self, gpus: int) -> None:
         """Make cuda:N mean rgpu:N from now on, for N below `gpus`."""
+
+    def asked_gpus(self) -> int:
+        """Return that number, or 0 without the alias."""
 
     def show_gpus(self, gpus: int) -> None: ...
 

@@ -54,9 +54,9 @@ def of_cause(name: str, detail: str = "") -> Explanation:
     return Explanation(cause.id, summary, cause.fault, cause.retry, cause.remedies)
 
 
-def placed(told: Explanation, like: Explanation) -> Explanation:
+def placed(diagnosis: Explanation, like: Explanation) -> Explanation:
     fields = ("file", "line", "rank", "text", "memory")
-    return msgspec.structs.replace(told, **{name: getattr(like, name) for name in fields})
+    return msgspec.structs.replace(diagnosis, **{name: getattr(like, name) for name in fields})
 
 
 def conclude(findings: Findings) -> Explanation:
@@ -71,17 +71,17 @@ def conclude(findings: Findings) -> Explanation:
         summary = (
             "The first failure is an error in the program itself, not in the GPU or its setup."
         )
-        told = Explanation(None, summary, traceback=found.traceback)
+        diagnosis = Explanation(None, summary, traceback=found.traceback)
     elif found.figures:
-        detail, remedies = advise(found.figures, found.cause.remedies)
-        told = msgspec.structs.replace(
+        detail, remedies = advise(found.figures, found.cause)
+        diagnosis = msgspec.structs.replace(
             of_cause(found.cause.id, detail), remedies=remedies, memory=found.figures
         )
     else:
-        told = of_cause(found.cause.id)
+        diagnosis = of_cause(found.cause.id)
     text = found.text.strip(" \t│|")
     if len(text) > MAX_QUOTED_CHARS:
         text = text[:MAX_QUOTED_CHARS] + "…"
     return msgspec.structs.replace(
-        told, file=found.file, line=found.line, rank=found.rank, text=text
+        diagnosis, file=found.file, line=found.line, rank=found.rank, text=text
     )

@@ -52,7 +52,7 @@ _LOWER = bytes(range(256)).lower()
 
 
 def without_escapes(data: bytes) -> bytes:
-    """Dropping NULs also makes UTF-16 without its mark readable."""
+    """Drop what a terminal would not show: its escape codes, and NULs, as a network disk leaves."""
     data = data.replace(b"\0", b"")
     has_any = any(start in data for start in (b"\x1b", b"u001b", b"#033", b"^["))
     return _ESCAPES.sub(b"", data) if has_any else data

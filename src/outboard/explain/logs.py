@@ -1,7 +1,6 @@
 """Read logs as people have them: plain or compressed, UTF-8 or UTF-16, one file or a folder."""
 
 import bz2
-import codecs
 import gzip
 import itertools
 import lzma
@@ -12,6 +11,8 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+import webencodings
 
 from outboard.errors import BadSetting
 
@@ -57,7 +58,7 @@ def _in_rank_order(path: Path) -> str:
 
 
 def blocks_of(path: Path, warn: Callable[[str], None]) -> Iterator[bytes]:
-    """Yield the text as UTF-8, though it may have invalid bytes."""
+    """Yield the text as UTF-8."""
     try:
         with open(
             sys.stdin.fileno() if path == STDIN else path, "rb", closefd=path != STDIN
@@ -74,8 +75,5 @@ def blocks_of(path: Path, warn: Callable[[str], None]) -> Iterator[bytes]:
 
 
 def _as_utf8(file: Any) -> Iterator[bytes]:
-    first = file.read(2)
-    blocks = itertools.chain([first], iter(lambda: file.read1(BLOCK_BYTES), b""))
-    if first in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE):
-        return (text.encode() for text in codecs.iterdecode(blocks, "utf-16", "replace"))
-    return blocks
+    texts, _ = webencodings.iter_decode(iter(lambda: file.read1(BLOCK_BYTES), b""), "utf-8")
+    return (text.encode() for text in texts)

@@ -5,15 +5,15 @@ from typing import Literal, TypeAlias
 
 import msgspec
 
-from outboard.gpus.records import size_text
+from outboard.explain.causes.base import Cause
+from outboard.units import BYTES_IN, size_text
 
 Kind: TypeAlias = Literal["too-large", "fragmented", "held-by-others"]
 
 CONTEXT_BYTES = 1 << 30  # About what CUDA and its libraries take beside PyTorch's allocator.
 LARGE_SHARE = 0.25
 _MIN_FRAGMENTED_SHARE = 0.05
-_SIZE = r"(\d{1,15}(?:\.\d{1,6})?)(bytes|KiB|MiB|GiB|TiB)"
-_UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30, "TiB": 1 << 40}
+_SIZE = rf"(\d{{1,15}}(?:\.\d{{1,6}})?)({'|'.join(BYTES_IN)})"
 # With the spaces taken out, as lines wrap anywhere. `@` is a size.
 _FIELDS = {
     "asked": ("Triedtoallocate@",),
@@ -31,13 +31,13 @@ class Figures(msgspec.Struct, frozen=True):
     asked_bytes: int
     total_bytes: int
     own_bytes: int
-    unallocated_bytes: int  # Of its own: reserved by PyTorch, and holding no tensor.
+    unallocated_bytes: int  # The part of `own_bytes` that PyTorch reserves and no tensor uses.
     others_bytes: int
 
 
 def _sizes(pattern: str, text: str) -> list[int]:
     found = re.findall(pattern.replace("@", _SIZE), text)
-    return [int(float(number) * _UNITS[unit]) for number, unit in found]
+    return [int(float(number) * BYTES_IN[unit]) for number, unit in found]
 
 
 def figures_in(message: str) -> Figures | None:
@@ -67,15 +67,16 @@ def figures_in(message: str) -> Figures | None:
     return Figures(kind, asked, total, own, idle, others)
 
 
-def advise(figures: Figures, remedies: tuple[str, ...]) -> tuple[str, tuple[str, ...]]:
+def advise(figures: Figures, cause: Cause) -> tuple[str, tuple[str, ...]]:
     """Return what the numbers say, and the cause's remedies in the order that fits them."""
     asked, total, own, idle, others = map(size_text, msgspec.structs.astuple(figures)[1:])
+    remedies = tuple(each for each in cause.remedies if each not in cause.only_without_figures)
     if figures.kind == "held-by-others":
         return (
-            f"They hold {others} of its {total}. This one had {own}, and asked for {asked} more.",
+            f"Others hold {others} of the GPU's {total}. This process had {own}, and asked for "
+            f"{asked} more.",
             remedies,
         )
-    remedies = remedies[:-1]  # The last is about other processes.
     if figures.kind == "fragmented":
         first = (
             "Set `PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True`, and pad batches to a few "

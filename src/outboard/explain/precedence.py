@@ -7,15 +7,6 @@ from outboard.explain.causes.base import Weight
 from outboard.explain.evidence import Evidence
 
 NEAR_LINES = 150  # A process that printed more after an exception had caught it.
-# What the other ranks suffer when one dies.
-_AFTERMATH = {
-    "collective-timeout",
-    "killed-by-signal",
-    "nccl-system-error",
-    "peer-died",
-    "rendezvous-timeout",
-    "nccl-connect-failed",
-}
 _GARBAGE_LINES = 40
 _ABOUT_GPUS = re.compile(
     r"cuda|gpu|\bdevices?\b|nccl|\bhalf\b|\bcpu\b|driver|\b(bf|fp)16|^AssertionError$",
@@ -90,7 +81,7 @@ def _overrules(bug: Evidence, sign: Evidence, is_first: bool) -> bool:
         return not _ABOUT_GPUS.search(bug.text)
     if _is_note_on_setup(sign) and not is_first:
         return not (_ABOUT_GPUS.search(bug.text) or _ABOUT_IMPORTS.search(bug.text))
-    if sign.cause.id in _AFTERMATH and not is_same_rank:
+    if sign.cause.is_aftermath and not is_same_rank:
         # Order says little here: a dying rank's peers often print before it does.
         return is_near or is_elsewhere
     if sign.weight < Weight.CAUSE or sign.cause.can_follow:

@@ -16,12 +16,6 @@ STRETCH_BYTES = 256 << 10
 # Stretches overlap by twice this, so that each line is once seen with all that is around it.
 CONTEXT_BYTES = 12 << 10
 _RANK_IN_PATH = re.compile(r"rank[-_.]?(\d{1,6})|attempt_\d+/(\d{1,6})/", re.IGNORECASE)
-# Lines that are harmless unless the log stops at them.
-_LAST_WORDS = {
-    "rendezvous-timeout": "(distributed|ddp): GLOBAL_RANK|Waiting in store based barrier",
-    "port-in-use": "server socket has failed to listen on any",
-    "killed-by-signal": "^(Terminated|Hangup)$",
-}
 _FINISHED = (
     rb"(?i:(training|job|run) (has |is )?(completed?|finished|done)\b|(finished|done) training)"
     rb"|train_runtime|Trainer.fit` stopped|Avg bus bandwidth|exits successfully"
@@ -98,7 +92,7 @@ class Scanner:
             self._unread = bytearray(text[max(done, 0) :])
 
     def finish(self) -> None:
-        text = without_escapes(bytes(self._unread)).removeprefix(b"\xef\xbb\xbf")
+        text = without_escapes(bytes(self._unread))
         self._scan(text, is_last=True)
         self._forget_what_it_survived(text)
         if _up_to_last(_FINISHED).match(text):  # Ranks that leave one by one warn of each other.
@@ -114,7 +108,7 @@ class Scanner:
     def _forget_before(self, words: bytes, text: bytes, which: Callable[[Evidence], bool]) -> None:
         if not any(map(which, self._findings.all())):
             return
-        text = re.sub(rb"wandb: .*", b"", text)  # It sums up a run that failed, too.
+        text = re.sub(rb"wandb: .*", b"", text)  # wandb prints a summary for failed runs too.
         if last := _up_to_last(words).match(text):
             line = self._first_number + text.count(b"\n", 0, last.end())
             self._findings.forget(
@@ -139,8 +133,8 @@ class Scanner:
         )
         if last is None or b"alldistributedprocessesregistered" in lines.squeezed:
             return
-        for name, words in _LAST_WORDS.items():
-            if re.search(words, text := lines.body(last)):
+        for name, row in CAUSES.items():
+            if row.last_words and re.search(row.last_words, text := lines.body(last)):
                 place = self._file, lines.number(last), text, lines.rank(last), None
                 cause = CAUSES["world-size-mismatch" if has_too_many_workers(text) else name]
                 self._findings.add(Evidence(cause, Weight.BYSTANDER, *place))

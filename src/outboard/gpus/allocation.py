@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from outboard import settings
 from outboard.gpus.records import Gpu
 
-MASK = "CUDA_VISIBLE_DEVICES"
-LEASE = "OUTBOARD_LEASE"  # Set for a command that runs under a lease.
+MASK, LEASE = settings.GPU_MASK, settings.LEASE.name
 MAX_MASK_CHARS = 4096
 _JOB_VARIABLES = (
     "SLURM_JOB_ID",

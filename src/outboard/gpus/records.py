@@ -2,6 +2,8 @@
 
 import msgspec
 
+from outboard.units import size_text
+
 
 class Holder(msgspec.Struct, frozen=True):
     pid: int
@@ -24,7 +26,7 @@ class Gpu(msgspec.Struct, frozen=True):
     name: str | None = None
     total_bytes: int | None = None
     free_bytes: int | None = None
-    reserved_bytes: int | None = None  # Of what is not free, the driver's own.
+    reserved_bytes: int | None = None  # The part of the used memory that is the driver's own.
     utilization: int | None = None  # Percent.
     capability: int | None = None  # 10 × major + minor.
     mode: str = "default"  # Or "exclusive", or "prohibited".
@@ -38,6 +40,13 @@ class Gpu(msgspec.Struct, frozen=True):
     def works(self) -> bool:
         return self.cause is None
 
+    def __str__(self) -> str:
+        busy = "n/a" if self.utilization is None else f"{self.utilization}%"
+        memory = f"{size_text(self.free_bytes)} free of {size_text(self.total_bytes)}"
+        health = "works" if self.works else f"{self.problem} ({self.cause})"
+        line = f"GPU {self.index}  {self.name or 'n/a'}  {memory}  {busy} busy  {health}"
+        return "\n".join([line, *(f"    {holder}" for holder in self.holders)])
+
     def with_problem(self, cause: str, problem: str) -> "Gpu":
         return msgspec.structs.replace(self, cause=cause, problem=problem)
 
@@ -48,9 +57,3 @@ class Machine(msgspec.Struct, frozen=True):
     gpus: tuple[Gpu, ...] = ()
     cause: str | None = None  # Why no GPU can even be listed.
     problem: str | None = None
-
-
-def size_text(size_bytes: int | None) -> str:
-    if size_bytes is None:
-        return "n/a"
-    return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes >> 20} MiB"

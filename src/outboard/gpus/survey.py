@@ -8,8 +8,9 @@ import msgspec
 
 from outboard.gpus import allocation, holders
 from outboard.gpus.ask_driver import NO_LIBRARY
-from outboard.gpus.records import Gpu, Machine, size_text
+from outboard.gpus.records import Gpu, Machine
 from outboard.process import children
+from outboard.units import size_text
 
 SECONDS = 15.0  # Without persistence mode, a healthy driver takes some to start.
 MIN_FREE_BYTES = 1 << 30

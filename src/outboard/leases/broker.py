@@ -62,7 +62,7 @@ class Broker:
                 upkeep.run()
             about = None
             try:
-                about = self._obey(caller, request, upkeep)
+                about = self._perform(caller, request, upkeep)
             except LeaseRefused as error:  # What the upkeep did must still be stored.
                 refusal = str(error)
             if not is_passive and (
@@ -86,7 +86,7 @@ class Broker:
     def _needs_sample(self, request: protocol.Request) -> bool:
         if not isinstance(request, protocol.Look):
             return isinstance(request, protocol.Acquire | protocol.Drain)
-        with self.store.transaction() as ledger:  # Of many who wait, one samples for all.
+        with self.store.transaction() as ledger:  # One waiting caller samples for all.
             self._notice_a_boot(ledger)
             host, now = ledger.host, self.clock()
             if is_due := host.sampling_at is None or now - host.sampling_at >= SAMPLE_SECONDS:
@@ -100,7 +100,7 @@ class Broker:
             for lease in ledger.live:
                 ledger.move(lease, "ended", "the machine was restarted")
 
-    def _obey(self, caller: Caller, request: protocol.Request, upkeep: Upkeep) -> Lease | None:
+    def _perform(self, caller: Caller, request: protocol.Request, upkeep: Upkeep) -> Lease | None:
         ledger = upkeep.ledger
         match request:
             case protocol.Acquire():
@@ -122,7 +122,7 @@ class Broker:
                 f"Lease {lease.id} is {user_name(lease.uid)}'s.", "Ask them, or an administrator."
             )
         if isinstance(request, protocol.Release):
-            upkeep.stop(lease, f"released by {user_name(caller.uid)}")
+            upkeep.stop(lease, protocol.Reason.RELEASED, f"released by {user_name(caller.uid)}")
         elif isinstance(request, protocol.Bind):
             self._bind(lease, request, ledger)
         else:

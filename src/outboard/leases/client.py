@@ -19,10 +19,11 @@ from outboard.gpus.records import Machine
 from outboard.leases import policy, protocol
 from outboard.leases.broker import Broker, Caller
 from outboard.leases.daemon import receive
-from outboard.leases.protocol import LeaseView, Snapshot
+from outboard.leases.protocol import LeaseView, Reason, Snapshot
 from outboard.leases.store import Store
+from outboard.leases.upkeep import KILL_SECONDS
 
-PATIENCE_SECONDS = 5  # For a daemon that is restarting.
+RETRY_SECONDS = 5  # For a daemon that is restarting.
 REPLY_SECONDS = 60
 POLL_SECONDS = 0.5
 Say = Callable[[str], None]
@@ -45,11 +46,16 @@ def _own_gpus() -> Machine:
 def ask(request: protocol.Request) -> Snapshot:
     config = settings.HOST_CONFIG.read()
     if config == settings.HOST_CONFIG.default and not os.path.lexists(config):
-        with contextlib.suppress(OSError):  # The store says what is wrong with it.
-            private.make_folder(own_database().parent)
-        broker = Broker(Store(own_database()), policy.ALONE, _own_gpus)
+        # Once the database exists, every `run --host` takes a lease. Looking must not cause that.
+        may_create = isinstance(request, protocol.Acquire) or (
+            isinstance(request, protocol.Drain) and request.reason is not None
+        )
+        if may_create or own_database().exists():
+            with contextlib.suppress(OSError):  # The store says what is wrong with the folder.
+                private.make_folder(own_database().parent)
+        broker = Broker(Store(own_database(), may_create), policy.ALONE, _own_gpus)
         return broker.handle(Caller(os.getuid(), os.getpid()), request)
-    path, deadline = policy.load(config).socket, time.monotonic() + PATIENCE_SECONDS
+    path, deadline = policy.socket_of(config), time.monotonic() + RETRY_SECONDS
     envelope = protocol.Envelope(protocol.VERSION, msgspec.Raw(msgspec.json.encode(request)))
     while True:
         try:
@@ -76,6 +82,16 @@ def ask(request: protocol.Request) -> Snapshot:
     return reply.snapshot
 
 
+def release(number: int) -> bool:
+    """End a lease, and wait for its processes. Return False if they outlive even SIGKILL."""
+    deadline = time.monotonic() + KILL_SECONDS + 10
+    while (lease := ask(protocol.Release(number)).lease) and lease.state != "ended":
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.2)
+    return True
+
+
 def warn_of(seen: Snapshot, say: Say) -> None:
     for lease in seen.leases:
         if lease.is_mine and lease.state == "warned":
@@ -83,9 +99,8 @@ def warn_of(seen: Snapshot, say: Say) -> None:
 
 
 def warning_of(lease: LeaseView) -> str:
-    renewing = (
-        "" if "maintenance" in lease.note else f" To keep it: outboard lease renew {lease.id}"
-    )
+    may_renew = lease.reason != Reason.MAINTENANCE
+    renewing = f" To keep it: outboard lease renew {lease.id}" if may_renew else ""
     return f"Warning for lease {lease.id}: {lease.note}.{renewing}"
 
 
@@ -110,7 +125,7 @@ def leasing(count: int, say: Say, keep: bool = False, **how: Any) -> Iterator[Le
 
 
 def _await_grant(seen: Snapshot, say: Say) -> LeaseView:
-    said = ""
+    said, is_daemon_gone = "", False
     while seen.lease and seen.lease.state == "queued":
         lease = seen.lease
         drains = "".join(
@@ -121,14 +136,14 @@ def _await_grant(seen: Snapshot, say: Say) -> LeaseView:
             f"{lease.note}.{drains}"
         )
         try:
-            if news != said and said != "gone":
+            if news != said and not is_daemon_gone:
                 say(news)
             time.sleep(POLL_SECONDS)
-            seen, said = ask(protocol.Look(lease.id)), news
+            seen, said, is_daemon_gone = ask(protocol.Look(lease.id)), news, False
         except HostUnavailable as error:
-            if said != "gone":
+            if not is_daemon_gone:
                 say(f"{error} Your place in the queue is kept.")
-            said = "gone"
+            is_daemon_gone = True
     if not seen.lease or seen.lease.state != "granted":
         raise LeaseRefused(
             f"The lease has ended: {seen.lease.note if seen.lease else 'it is unknown'}.",
@@ -138,7 +153,7 @@ def _await_grant(seen: Snapshot, say: Say) -> LeaseView:
 
 
 @contextlib.contextmanager
-def minding(lease: LeaseView, say: Say) -> Iterator[Callable[[], None]]:
+def watching(lease: LeaseView, say: Say) -> Iterator[Callable[[], None]]:
     """Yield a function that starts passing on the lease's warnings, and keeping its time."""
     is_over, said = threading.Event(), [""]
 
@@ -148,15 +163,15 @@ def minding(lease: LeaseView, say: Say) -> Iterator[Callable[[], None]]:
                 said.append(now.note)
                 if now.state == "warned":
                     say(warning_of(now))
-                elif now.note not in ("", "its program ended"):
+                elif now.state in ("stopping", "ended") and now.reason != Reason.FINISHED:
                     say(f"Lease {now.id} is over: {now.note}.")
 
-    def mind() -> None:
+    def keep_looking() -> None:
         while not is_over.wait(2 * POLL_SECONDS):
             look()
 
     try:
-        yield threading.Thread(target=mind, daemon=True).start
+        yield threading.Thread(target=keep_looking, daemon=True).start
     finally:
         is_over.set()
         look()

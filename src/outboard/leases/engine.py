@@ -1,6 +1,7 @@
 """podman or docker, run as the calling user. The daemon never runs it: that would lend out root."""
 
 import functools
+import math
 import os
 import re
 import resource
@@ -14,6 +15,7 @@ from pathlib import Path
 from outboard import settings
 from outboard.errors import WorkspaceFailed
 from outboard.leases.policy import user_name
+from outboard.process import children
 
 STOP_SECONDS = 20
 _MAX_OPEN_FILES = 1 << 20
@@ -71,28 +73,20 @@ class Engine:
             )
         self.program = found
 
-    def run(self, *arguments: str, seconds: float | None = 600) -> str:
-        try:
-            done = subprocess.run(
-                [self.program, *arguments],
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-                timeout=seconds,
-            )
-        except subprocess.TimeoutExpired:
+    def run(self, *arguments: str, seconds: float = 600) -> str:
+        done = children.run_one([self.program, *arguments], seconds, splits_output=True)
+        if done.exit_code is None:
             raise WorkspaceFailed(
                 f"`{self.program} {arguments[0]}` did not end in {seconds:g} s.",
                 "Check the engine.",
-            ) from None
-        if done.returncode != 0:
-            said = (done.stderr.strip() or done.stdout.strip())[-1000:]
+            )
+        if done.exit_code != 0:
+            said = (done.errors.strip() or done.output.strip())[-1000:]
             advice = next(advice for pattern, advice in _ADVICE if re.search(pattern, said))
             raise WorkspaceFailed(
                 f"`{Path(self.program).name} {arguments[0]}` failed: {said}", f"\n{advice}"
             )
-        return done.stdout.strip()
+        return done.output.strip()
 
     @functools.cached_property
     def is_podman(self) -> bool:
@@ -105,11 +99,7 @@ class Engine:
         )
 
     def has_image(self, image: str) -> bool:
-        command = [self.program, "image", "inspect", image]
-        return (
-            subprocess.run(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL).returncode
-            == 0
-        )
+        return children.run_one([self.program, "image", "inspect", image], 600).exit_code == 0
 
     def pull(self, image: str) -> None:
         """At a terminal, the engine shows its own progress."""
@@ -117,7 +107,7 @@ class Engine:
             not sys.stderr.isatty()
             or subprocess.run([self.program, "pull", image], stdout=2).returncode
         ):
-            self.run("pull", image, seconds=None)
+            self.run("pull", image, seconds=math.inf)
 
     def containers(self) -> dict[str, Container]:
         """Return this user's, by the name of their workspace."""

@@ -1,14 +1,15 @@
 """Which GPUs are free, and who gets them: in order of arrival, and all or none."""
 
-from outboard.gpus.records import Gpu, size_text
+from outboard.gpus.records import Gpu
 from outboard.leases.policy import Policy
 from outboard.leases.store import Lease, Ledger
+from outboard.units import size_text
 
 BIND_SECONDS = 60
 UNEXPLAINED_BYTES = 1 << 30  # A process in another container takes memory, and is not listed.
 
 
-def unfitness(gpu: Gpu, ledger: Ledger) -> tuple[str, str] | None:
+def unavailability(gpu: Gpu, ledger: Ledger) -> tuple[str, str] | None:
     """Return why a GPU could not be granted even if no lease had it, as a state and in words."""
     if gpu.cause or not gpu.uuid:
         problem = gpu.problem or "it has no UUID"
@@ -22,9 +23,9 @@ def unfitness(gpu: Gpu, ledger: Ledger) -> tuple[str, str] | None:
     return None
 
 
-def standing(gpu: Gpu, ledger: Ledger) -> tuple[str, str, Lease | None]:
+def state_of(gpu: Gpu, ledger: Ledger) -> tuple[str, str, Lease | None]:
     lease = next((each for each in ledger.live if gpu.uuid in each.gpus), None)
-    if unfit := unfitness(gpu, ledger):
+    if unfit := unavailability(gpu, ledger):
         return *unfit, lease
     if lease:
         return "leased", "", lease
@@ -41,7 +42,7 @@ def standing(gpu: Gpu, ledger: Ledger) -> tuple[str, str, Lease | None]:
 
 def grant(ledger: Ledger, policy: Policy, now: float, wall: float) -> None:
     """Grant what can be, and note for every other waiter why it waits."""
-    states = {gpu.uuid or "": standing(gpu, ledger)[0] for gpu in ledger.host.sample.gpus}
+    states = {gpu.uuid or "": state_of(gpu, ledger)[0] for gpu in ledger.host.sample.gpus}
     free = [uuid for uuid, state in states.items() if state == "free"]
     possible, ahead = sum(state in ("free", "leased") for state in states.values()), None
     for lease in [each for each in ledger.live if each.state == "queued"]:

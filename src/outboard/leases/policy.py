@@ -4,17 +4,19 @@ import contextlib
 import grp
 import os
 import pwd
+import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
+from outboard import stored
 from outboard.errors import BadSetting
-from outboard.stored import read_toml
 from outboard.units import parse_duration
 
-FORMAT_VERSION = 1
-MAX_FILE_BYTES = 1 << 20
+FORMAT = stored.Format(
+    tomllib.loads, 1 << 20, "It needs at least `version = 1`. docs/shared-host.md lists its keys."
+)
 
 
 class Seconds(float):
@@ -58,7 +60,7 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
         return uid in (0, os.geteuid()) or user_name(uid) in self.admins
 
 
-ALONE = Policy(FORMAT_VERSION, max_lease=None)  # With nobody to be fair to, a lease has no end.
+ALONE = Policy(FORMAT.version, max_lease=None)  # With nobody to be fair to, a lease has no end.
 
 
 def user_name(uid: int) -> str:
@@ -85,10 +87,11 @@ def _seconds(_: type, value: object) -> Seconds:
 
 
 def load(path: Path) -> Policy:
-    return read_toml(
-        path,
-        lambda fields: msgspec.convert(fields, Policy, dec_hook=_seconds),
-        FORMAT_VERSION,
-        MAX_FILE_BYTES,
-        "It needs at least `version = 1`. docs/shared-host.md lists its keys.",
+    return FORMAT.read(path, lambda fields: msgspec.convert(fields, Policy, dec_hook=_seconds))
+
+
+def socket_of(path: Path) -> str:
+    """A client may be of another release than the daemon, so it reads no other key."""
+    return FORMAT.read(
+        path, lambda fields: msgspec.convert(fields.get("socket", ALONE.socket), str)
     )

@@ -1,5 +1,6 @@
 """What a client asks of the broker, and what it gets. On the socket, each is one JSON value."""
 
+import enum
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
@@ -64,6 +65,16 @@ class Envelope(msgspec.Struct, frozen=True):
     request: msgspec.Raw
 
 
+class Reason(enum.StrEnum):
+    """Why a lease is warned or stopped. The values are stored, and public as JSON."""
+
+    EXPIRED = "expired"
+    MAINTENANCE = "maintenance"
+    IDLE = "idle"
+    RELEASED = "released"
+    FINISHED = "finished"
+
+
 class LeaseView(msgspec.Struct, frozen=True):
     id: int
     user: str
@@ -78,6 +89,7 @@ class LeaseView(msgspec.Struct, frozen=True):
     idle_seconds: float | None
     note: str  # Why it waits, is warned, stops or ended.
     place: int | None = None  # In the queue, from 1.
+    reason: Reason | None = None
 
 
 class GpuView(msgspec.Struct, frozen=True):

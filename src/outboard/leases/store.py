@@ -1,7 +1,7 @@
 """The lease database. A transaction reads the live leases, and writes back those that changed."""
 
 import contextlib
-import re
+import os
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -10,12 +10,20 @@ from typing import Any
 
 import msgspec
 
+from outboard import stored
 from outboard.errors import HostUnavailable
 from outboard.gpus.records import Machine
+from outboard.leases.migrations import MIGRATIONS
+from outboard.leases.protocol import Reason
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = len(MIGRATIONS) + 1
 BUSY_SECONDS = 60
 _APPLICATION = 0x4F424C53
+# After these errors the file itself may be sound.
+_OUT_OF_REACH = {
+    *(sqlite3.SQLITE_BUSY, sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_READONLY, sqlite3.SQLITE_PERM),
+    *(sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN),
+}
 _SCHEMA = (
     """CREATE TABLE leases (id INTEGER PRIMARY KEY AUTOINCREMENT, uid INTEGER NOT NULL,
        request_id TEXT NOT NULL, is_live INTEGER NOT NULL, record TEXT NOT NULL,
@@ -51,8 +59,8 @@ class Lease(msgspec.Struct):
     expires_at: float | None = None
     idle_at: float | None = None
     cpu: tuple[float, float] | None = None  # When it was last read, and its seconds then.
-    warned_of: str = ""
-    due_at: float | None = None  # Of what follows in this state: the bind, the stop, or SIGKILL.
+    reason: Reason | None = None
+    due_at: float | None = None  # The deadline for the bind, the stop or SIGKILL, by state.
 
 
 class Drained(msgspec.Struct, frozen=True):
@@ -103,8 +111,15 @@ class Ledger:
         self._leases.append(lease)
         self.move(lease, "queued")
 
-    def move(self, lease: Lease, state: str, note: str = "", due_at: float | None = None) -> None:
-        lease.state, lease.note, lease.due_at = state, note, due_at
+    def move(
+        self,
+        lease: Lease,
+        state: str,
+        note: str = "",
+        due_at: float | None = None,
+        reason: Reason | None = None,
+    ) -> None:
+        lease.state, lease.note, lease.due_at, lease.reason = state, note, due_at, reason
         execute = self._connection.execute
         execute(
             "INSERT INTO events (at, lease, what) VALUES (?, ?, ?)",
@@ -127,14 +142,17 @@ class Ledger:
 
 
 class Store:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, may_create: bool = True) -> None:
+        """A store that may not create its file reads a missing one as empty, and keeps nothing."""
+        self.path, self._may_create = path, may_create
 
     def connect(self) -> sqlite3.Connection:
         """There is one for each transaction, so that threads and forks share nothing."""
+        if not (self._may_create or os.path.lexists(self.path)):
+            return sqlite3.connect(":memory:", isolation_level=None)
         self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         connection = sqlite3.connect(self.path, timeout=BUSY_SECONDS, isolation_level=None)
-        if self.path.stat().st_mode & 0o077:  # It tells who ran what. Its journal gets its mode.
+        if self.path.stat().st_mode & 0o077:  # The database tells who ran what.
             with contextlib.suppress(PermissionError):
                 self.path.chmod(0o600)
         return connection
@@ -150,10 +168,11 @@ class Store:
                 yield ledger
                 ledger.save()
                 connection.execute("COMMIT")
+        except stored.NewerFormat as error:
+            raise HostUnavailable(str(error)) from None
         except (sqlite3.Error, msgspec.DecodeError, OSError) as error:
-            if re.search(
-                "locked|readonly|disk is full|I/O|unable to open", str(error)
-            ) or isinstance(error, OSError):
+            code = getattr(error, "sqlite_errorcode", 0) & 0xFF  # Higher bits give details.
+            if code in _OUT_OF_REACH or isinstance(error, OSError):
                 raise HostUnavailable(
                     f"The lease database {self.path} cannot be used: {error}.",
                     "Check its disk and its owner.",
@@ -173,19 +192,17 @@ class Store:
                 "SELECT count(*) FROM sqlite_master",
             )
         )
-        if version > FORMAT_VERSION:
-            raise HostUnavailable(
-                f"The lease database {self.path} has format version {version}, and this outboard "
-                f"reads {FORMAT_VERSION}.",
-                "Upgrade outboard.",
-            )
         if (version, tables) == (0, 0):
             for statement in _SCHEMA:
                 connection.execute(statement)
-        elif (version, application) != (FORMAT_VERSION, _APPLICATION):
+            return
+        if version < 1 or application != _APPLICATION:
             raise sqlite3.DatabaseError("it is some other program's")
-        elif (
-            is_thorough
-            and (found := connection.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok"
-        ):
+        migrations = stored.migrations_from(version, MIGRATIONS, self.path)
+        if (is_thorough or migrations) and (
+            found := connection.execute("PRAGMA quick_check(1)").fetchone()[0]
+        ) != "ok":
             raise sqlite3.DatabaseError(found)
+        for migrate in migrations:
+            migrate(connection)
+            connection.execute(f"PRAGMA user_version = {FORMAT_VERSION}")

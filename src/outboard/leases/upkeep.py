@@ -6,8 +6,10 @@ Only processes of a lease, with its user's id, are ever signalled.
 import functools
 import signal
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from outboard.leases.policy import Policy
+from outboard.leases.protocol import Reason
 from outboard.leases.store import Lease, Ledger
 from outboard.process.table import Process, Processes, family
 from outboard.units import duration_text
@@ -15,6 +17,13 @@ from outboard.units import duration_text
 KILL_SECONDS = 60
 IDLE_GPU_PERCENT, IDLE_CORE_SHARE = 5, 0.02
 _CPU_SECONDS = 2  # The kernel counts too coarsely for less.
+
+
+class _Deadline(NamedTuple):
+    at: float
+    warning_seconds: float
+    reason: Reason
+    words: str  # The end of a sentence, after "because".
 
 
 @dataclass
@@ -47,16 +56,16 @@ class Upkeep:
             if lease.state == "stopping":
                 self._finish(lease, members)
             elif not self._is_alive(lease.holder):
-                self.stop(lease, "its program ended")
+                self.stop(lease, Reason.FINISHED, "its program ended")
             else:
                 self._note_idleness(lease, members)
-                self._mind_timers(lease)
+                self._check_deadlines(lease)
 
-    def stop(self, lease: Lease, why: str) -> None:
+    def stop(self, lease: Lease, reason: Reason, note: str) -> None:
         if lease.state in ("queued", "granted"):
-            self.ledger.move(lease, "ended", why)
+            self.ledger.move(lease, "ended", note, reason=reason)
         elif lease.state in ("active", "warned"):
-            self.ledger.move(lease, "stopping", why, self.now + KILL_SECONDS)
+            self.ledger.move(lease, "stopping", note, self.now + KILL_SECONDS, reason)
             members = self._members(lease)
             for member in members:  # A workspace's first process passes it on.
                 if not lease.container or member.pid == lease.holder[0]:
@@ -66,7 +75,7 @@ class Upkeep:
     def _finish(self, lease: Lease, members: list[Process]) -> None:
         if not members:
             self._has_freed = True
-            self.ledger.move(lease, "ended", lease.note)
+            self.ledger.move(lease, "ended", lease.note, reason=lease.reason)
         elif self.now >= (lease.due_at or 0):
             for member in members:
                 self.processes.send(member, signal.SIGKILL)
@@ -103,48 +112,42 @@ class Upkeep:
         elif lease.idle_at is None:
             lease.idle_at = self.now
 
-    def _threats(self, lease: Lease) -> list[tuple[float, float, str]]:
-        """Return each reason to stop it: when, after how long a warning, and in words."""
-        policy, found = self.policy, list[tuple[float, float, str]]()
+    def _deadlines(self, lease: Lease) -> list[_Deadline]:
+        """Return the lease's deadlines that are near enough for a warning."""
+        policy, found = self.policy, []
         if lease.expires_at is not None:
-            found.append(
-                (lease.expires_at, min(policy.warning, (lease.seconds or 0) / 2), "its time is up")
-            )
+            warning = min(policy.warning, (lease.seconds or 0) / 2)
+            found.append(_Deadline(lease.expires_at, warning, Reason.EXPIRED, "its time is up"))
         for drain in filter(None, map(self.ledger.host.drains.get, lease.gpus)):
             if drain.deadline is not None:
-                found.append(
-                    (
-                        self.now + drain.deadline - self.wall,
-                        policy.warning,
-                        f"of maintenance: {drain.reason}",
-                    )
-                )
+                at, words = self.now + drain.deadline - self.wall, f"of maintenance: {drain.reason}"
+                found.append(_Deadline(at, policy.warning, Reason.MAINTENANCE, words))
         is_wanted = any(other.state == "queued" for other in self.ledger.live)
         if lease.idle_at is not None and (
             policy.reclaim_idle == "always" or (policy.reclaim_idle == "when-wanted" and is_wanted)
         ):
-            found.append(
-                (lease.idle_at + policy.idle_limit + policy.warning, policy.warning, "it is idle")
-            )
-        return sorted(threat for threat in found if self.now >= threat[0] - threat[1])
+            at = lease.idle_at + policy.idle_limit + policy.warning
+            found.append(_Deadline(at, policy.warning, Reason.IDLE, "it is idle"))
+        return [each for each in found if self.now >= each.at - each.warning_seconds]
 
-    def _mind_timers(self, lease: Lease) -> None:
-        threats = self._threats(lease)
-        if lease.state == "warned" and lease.warned_of not in (why for _, _, why in threats):
+    def _check_deadlines(self, lease: Lease) -> None:
+        deadlines, due_at = self._deadlines(lease), lease.due_at or 0
+        warned_of = next(
+            (d for d in deadlines if d.reason == lease.reason and d.at <= due_at + 1), None
+        )
+        if lease.state == "warned" and not warned_of:  # The deadline was lifted, or put off.
             self.ledger.move(lease, "active")
-        if not threats:
+        if not deadlines:
             return
-        due, why = min((max(at, self.now + grace), why) for at, grace, why in threats)
-        if lease.state == "active" or due < (lease.due_at or 0) - 1:
-            lease.warned_of = why
-            self.ledger.move(
-                lease, "warned", f"it ends in {duration_text(due - self.now)}, because {why}", due
-            )
-        elif self.now >= (lease.due_at or 0):
+        due, first = min((max(d.at, self.now + d.warning_seconds), d) for d in deadlines)
+        if not warned_of or due < due_at - 1:
+            note = f"it ends in {duration_text(due - self.now)}, because {first.words}"
+            self.ledger.move(lease, "warned", note, due, first.reason)
+        elif self.now >= due_at:
             # Idle leases go one at a time, as one may be all that the queue needs.
             is_making_room = self._has_freed or any(
                 other.state == "stopping" and (other.due_at or 0) > self.now
                 for other in self.ledger.live
             )
-            if lease.warned_of != "it is idle" or not is_making_room:
-                self.stop(lease, f"because {lease.warned_of}")
+            if warned_of.reason != Reason.IDLE or not is_making_room:
+                self.stop(lease, warned_of.reason, f"because {warned_of.words}")

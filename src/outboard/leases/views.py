@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from outboard.gpus.records import Gpu
-from outboard.leases.granting import standing
+from outboard.leases.granting import state_of
 from outboard.leases.policy import user_name
 from outboard.leases.protocol import GpuView, LeaseView, Snapshot
 from outboard.leases.store import Lease, Ledger
@@ -35,6 +35,7 @@ def snapshot(ledger: Ledger, uid: int, now: float, about: Lease | None) -> Snaps
             None if lease.idle_at is None or not is_live else now - lease.idle_at,
             lease.note,
             queue.index(lease) + 1 if lease in queue else None,
+            lease.reason,
         )
 
     return Snapshot(
@@ -47,7 +48,7 @@ def snapshot(ledger: Ledger, uid: int, now: float, about: Lease | None) -> Snaps
 
 
 def _gpu_view(gpu: Gpu, ledger: Ledger, uid: int) -> GpuView:
-    state, reason, lease = standing(gpu, ledger)
+    state, reason, lease = state_of(gpu, ledger)
     if lease:
         since = time.strftime("%a %H:%M", time.localtime(lease.since))
         reason = "; ".join(
@@ -83,7 +84,7 @@ def _alerts(ledger: Ledger, now: float) -> list[str]:
         alerts.append(f"The GPUs cannot be read ({sample.cause}). {sample.problem}")
     owners = {pid: lease for lease in ledger.live for pid, _ in lease.members}
     for gpu in sample.gpus:
-        state, reason, lease = standing(gpu, ledger)
+        state, reason, lease = state_of(gpu, ledger)
         strays = [
             h
             for h in gpu.holders

@@ -2,24 +2,36 @@
 
 import contextlib
 import glob
+import json
+import math
 import os
 import re
 import shutil
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
 import filelock
 import msgspec
 
-from outboard import private, settings
-from outboard.errors import BadSetting, HostUnavailable, LeaseRefused, WorkspaceFailed
+from outboard import private, settings, stored
+from outboard.errors import (
+    BadSetting,
+    HostUnavailable,
+    LeaseRefused,
+    OutboardError,
+    WorkspaceFailed,
+)
 from outboard.leases import client, protocol, views
 from outboard.leases.engine import STOP_SECONDS, Container, Engine
 from outboard.leases.policy import user_name
+from outboard.process.foreground import run_program
 
-FORMAT_VERSION = 1
-MAX_FILE_BYTES = 16 << 10
+FORMAT = stored.Format(
+    json.loads, 16 << 10, "Delete it, and create the workspace again. Its files stay."
+)
 DEFAULT_IMAGE = "docker.io/pytorch/pytorch"
+_SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 
 
 class Spec(msgspec.Struct, frozen=True):
@@ -27,7 +39,18 @@ class Spec(msgspec.Struct, frozen=True):
     image: str
     num_gpus: int
     folder: str
-    has_snapshot: bool = False  # Of what was installed in an earlier container.
+    has_snapshot: bool = False  # Whether an image keeps what an earlier container had installed.
+
+
+class Listed(msgspec.Struct, frozen=True):
+    """Its fields are those of `outboard workspace list --json`."""
+
+    name: str
+    state: str
+    num_gpus: int
+    lease: int | None
+    image: str
+    folder: str
 
 
 def _folder() -> Path:
@@ -42,6 +65,16 @@ def lease_of(name: str, seen: protocol.Snapshot) -> protocol.LeaseView | None:
     return next(
         (e for e in seen.leases if e.is_mine and (e.kind, e.label) == ("workspace", name)), None
     )
+
+
+def listing(seen: protocol.Snapshot, say: client.Say) -> list[Listed]:
+    rows, containers = [], Engine().containers() if names() else {}
+    for name in names():
+        spec, lease = Workspace(name, say).spec(), lease_of(name, seen)
+        state = "running" if name in containers and containers[name].pid else "stopped"
+        number = lease.id if lease else None
+        rows.append(Listed(name, state, spec.num_gpus, number, spec.image, spec.folder))
+    return rows
 
 
 def disagreements(seen: protocol.Snapshot) -> tuple[list[str], list[str]]:
@@ -88,35 +121,22 @@ class Workspace:
 
     def spec(self) -> Spec:
         try:
-            with self._file.open("rb") as file:
-                fields = msgspec.json.decode(file.read(MAX_FILE_BYTES), type=dict)
-            if isinstance(version := fields.get("version"), int) and version > FORMAT_VERSION:
-                raise BadSetting(
-                    f"{self._file} has format version {version}, and this outboard reads "
-                    f"{FORMAT_VERSION}.",
-                    "Upgrade outboard.",
-                )
-            return msgspec.convert(fields, Spec)
-        except FileNotFoundError:
+            return FORMAT.read(self._file, lambda fields: msgspec.convert(fields, Spec))
+        except stored.Missing:
             raise WorkspaceFailed(
                 f"You have no workspace {self.name}.",
                 f"`outboard workspace deploy {self.name}` makes it.",
             ) from None
-        except (OSError, msgspec.DecodeError) as error:
-            raise BadSetting(
-                f"{self._file} cannot be read: {error}.",
-                "Delete it, and create the workspace again. Its files stay.",
-            ) from None
 
     def _save(self, spec: Spec) -> Spec:
-        self._file.with_suffix(".draft").write_bytes(msgspec.json.encode(spec))
-        self._file.with_suffix(".draft").replace(self._file)
+        stored.write(self._file, msgspec.json.encode(spec))
         return spec
 
     def container(self) -> Container | None:
         return self.engine.containers().get(self.name)
 
-    def create(self, num_gpus: int, image: str, folder: Path | None) -> None:
+    def create(self, num_gpus: int | None, image: str | None, folder: Path | None) -> None:
+        num_gpus, image = 1 if num_gpus is None else num_gpus, image or DEFAULT_IMAGE
         folder = (folder or Path.home() / "workspace" / self.name).absolute()
         if self.exists:
             raise WorkspaceFailed(
@@ -142,7 +162,41 @@ class Workspace:
             raise BadSetting(
                 f"Cannot make {folder}: {error.strerror}.", "Name another with --folder."
             ) from None
-        self._save(Spec(FORMAT_VERSION, image, num_gpus, str(folder)))
+        self._save(Spec(FORMAT.version, image, num_gpus, str(folder)))
+
+    def deploy(
+        self,
+        num_gpus: int | None,
+        image: str | None,
+        folder: Path | None,
+        wait: bool,
+        seconds: float | None,
+    ) -> Container:
+        """Make the workspace if it is new, and start it. A new one that cannot start is removed."""
+        is_new = not self.exists
+        if (
+            is_new
+            or image not in (None, self.spec().image)
+            or (folder and str(folder.absolute()) != self.spec().folder)
+        ):
+            self.create(num_gpus, image, folder)  # This refuses to change one that exists.
+        try:
+            return self.start(num_gpus, wait, seconds)
+        except BaseException:
+            with contextlib.suppress(OutboardError):
+                if is_new:
+                    self.retire()
+            raise
+
+    def enter(self, container: Container, command: list[str]) -> int:
+        """Run a command in the container, or else a shell. Return its exit code."""
+        flags = "-it" if sys.stdin.isatty() and sys.stdout.isatty() else "-i"
+        entering = [self.engine.program, "exec", flags, container.id, *(command or _SHELL)]
+        lease = lease_of(self.name, client.ask(protocol.Look())) if container.gpus else None
+        if lease is None:
+            return run_program(entering, {}, self._say)
+        with client.watching(lease, self._say) as start_watching:
+            return run_program(entering, {}, self._say, on_start=lambda _: start_watching())
 
     def start(self, num_gpus: int | None, wait: bool, seconds: float | None) -> Container:
         spec, found = self.spec(), self.container()
@@ -203,10 +257,10 @@ class Workspace:
         is_new = old is None or set(old.gpus) != set(gpus)
         if old and is_new:
             self._say(
-                "Its GPUs are other ones, so it moves to a new container, with all that is "
-                "installed."
+                "The workspace has other GPUs now, so it moves to a new container, with all that "
+                "is installed."
             )
-            self.engine.run("commit", old.id, self._snapshot, seconds=None)
+            self.engine.run("commit", old.id, self._snapshot, seconds=math.inf)
             spec = self._save(msgspec.structs.replace(spec, has_snapshot=True))
             self.engine.run("rm", old.id)
         try:

@@ -1,4 +1,4 @@
-"""Run commands side by side with a time limit. A hung driver then costs a child, and not us."""
+"""Run commands side by side with a time limit, so that a hung driver blocks only a child."""
 
 import contextlib
 import json
@@ -15,19 +15,22 @@ from typing import IO, Any
 
 MAX_OUTPUT_BYTES = 1 << 20  # The end of a child's output is kept.
 _MARK = "@outboard@"  # Starts a record. Libraries print around it.
+_NOT_FOUND = 127  # As in a shell.
 _DEATH_SECONDS = 0.5  # A process that is stuck in the driver does not die, even of SIGKILL.
 
 
 @dataclass(frozen=True)
-class Job:
-    command: Sequence[str]
+class Command:
+    words: Sequence[str]
     variables: Mapping[str, str] = field(default_factory=dict)
+    splits_output: bool = False  # Whether stderr goes to `Outcome.errors`, and not to `output`.
 
 
 @dataclass(frozen=True)
 class Outcome:
     exit_code: int | None  # None if its time ran out.
     output: str
+    errors: str = ""
 
     @property
     def records(self) -> list[Any]:
@@ -38,42 +41,54 @@ class Outcome:
         return found
 
 
-def script(file: Path, *arguments: object, **variables: str) -> Job:
+def script(file: Path, *arguments: object, **variables: str) -> Command:
     """-P keeps the files beside it out of its imports."""
-    return Job([sys.executable, "-P", str(file), *map(str, arguments)], variables)
+    return Command([sys.executable, "-P", str(file), *map(str, arguments)], variables)
 
 
-def run(jobs: Sequence[Job], seconds: float, together: bool = False) -> list[Outcome]:
-    """With `together`, the first to fail ends the others, which would wait for it."""
+def run(commands: Sequence[Command], seconds: float, together: bool = False) -> list[Outcome]:
+    """With `together`, the first child to fail ends the others, which would wait for it."""
     with contextlib.ExitStack() as stack:
-        outputs = [stack.enter_context(tempfile.TemporaryFile()) for _ in jobs]
-        children = []
-        for job, output in zip(jobs, outputs, strict=True):
-            children.append(_start(job, output))
+        children, streams = [], []
+        for command in commands:
+            output, errors = (stack.enter_context(tempfile.TemporaryFile()) for _ in range(2))
+            streams.append((output, errors))
+            children.append(_start(command, output, errors if command.splits_output else output))
             stack.callback(_end, children[-1])
         deadline = time.monotonic() + seconds
         while None in (codes := [child.poll() for child in children]):
             if time.monotonic() > deadline or (together and any(codes)):
                 break
             time.sleep(0.01)
-        return list(map(Outcome, codes, map(_end_of, outputs)))
+        pairs = zip(codes, streams, strict=True)
+        return [Outcome(code, *map(_end_of, files)) for code, files in pairs]
 
 
-def _start(job: Job, output: IO[bytes]) -> subprocess.Popen[bytes]:
+def run_one(words: Sequence[str], seconds: float, splits_output: bool = False) -> Outcome:
+    """Run a program that may be missing. It then has the exit code 127, and no output."""
+    try:
+        return run([Command(words, {}, splits_output)], seconds)[0]
+    except OSError as error:
+        return Outcome(_NOT_FOUND, "", str(error))
+
+
+def _start(command: Command, output: IO[bytes], errors: IO[bytes]) -> subprocess.Popen[bytes]:
     return subprocess.Popen(
-        job.command,
-        env={**os.environ, **job.variables},
+        command.words,
+        env={**os.environ, **command.variables},
         stdin=subprocess.DEVNULL,
         stdout=output,
-        stderr=output,
+        stderr=errors,
         start_new_session=True,
     )
 
 
 def _end(child: subprocess.Popen[bytes]) -> None:
-    if child.poll() is None:
-        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(child.pid, signal.SIGKILL)
+    if child.poll() is not None:
+        return
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+            os.killpg(child.pid, number)
             child.wait(_DEATH_SECONDS)
 
 

@@ -6,13 +6,8 @@ import signal
 import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import Annotated
 
-import typer
-
-from outboard.cli.output import say
-from outboard.errors import OutboardError
+from outboard.process.threads import start_thread
 
 _PASSED_ON = {
     *(signal.SIGINT, signal.SIGQUIT, signal.SIGTERM),
@@ -21,36 +16,20 @@ _PASSED_ON = {
 _FROM_KEYS = {signal.SIGINT, signal.SIGQUIT}
 
 
-Program = Annotated[
-    list[str],
-    typer.Argument(
-        metavar="SCRIPT",
-        help="A .py file or, after --, any command; then its arguments.",
-        show_default=False,
-    ),
-]
-
-
-def command_for(program: list[str]) -> list[str]:
-    if not program[0].endswith(".py"):
-        return program
-    if not Path(program[0]).is_file():
-        raise typer.BadParameter(f"there is no script {program[0]!r} in {os.getcwd()}.")
-    return [sys.executable, "--", *program]
-
-
 def run_program(
     command: Sequence[str],
     variables: Mapping[str, str],
+    say: Callable[[str], None],
     outputs: tuple[int | None, int | None] = (None, None),
     on_start: Callable[[int], None] = lambda pid: None,
     on_signal: Callable[[int], None] = lambda number: None,
-    before_exec: Callable[[], object] = lambda: None,
+    before_exec: Callable[[int], object] | None = None,
     stdin: int | None = None,
 ) -> int:
     """Return the exit code as a shell gives it. Each signal reaches the program once.
 
-    Threads that `on_start` starts take no signals. `before_exec` runs in the child.
+    Threads that `on_start` starts take no signals. `before_exec` gets the child's id, and the
+    program starts only once that call has returned.
     """
     # At a terminal the program shares our process group, so that it can read the keyboard and
     # gets Ctrl-C directly. Elsewhere it has its own, or a signal to the group would come twice.
@@ -61,29 +40,33 @@ def run_program(
     signal.signal(signal.SIGCHLD, lambda *_: None)  # macOS drops a signal that is ignored.
     before = signal.pthread_sigmask(signal.SIG_BLOCK, watched)
 
+    gate = _Gate(before_exec) if before_exec else None
+
     def prepare() -> None:
-        try:
-            before_exec()
-        except OutboardError as error:
-            say(str(error))
-            os._exit(1)
+        if gate:
+            gate.wait_in_child()
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
     try:
-        child = subprocess.Popen(
-            command,
-            env={**os.environ, "PATH": path, **variables},
-            stdin=stdin,
-            stdout=outputs[0],
-            stderr=outputs[1],
-            close_fds=False,
-            process_group=None if at_terminal else 0,
-            preexec_fn=prepare,
-        )
+        with gate or contextlib.nullcontext():
+            child = subprocess.Popen(
+                command,
+                env={**os.environ, "PATH": path, **variables},
+                stdin=stdin,
+                stdout=outputs[0],
+                stderr=outputs[1],
+                close_fds=False,
+                process_group=None if at_terminal else 0,
+                preexec_fn=prepare,
+            )
     except OSError as error:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
         say(f"Cannot run {command[0]!r}: {error.strerror}. Give a .py file, or a command on PATH.")
         return 127 if isinstance(error, FileNotFoundError) else 126
+    if gate and gate.error:
+        child.wait()
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        raise gate.error
     on_start(child.pid)
     while child.poll() is None:
         number, is_from_process = _next_signal(watched)
@@ -95,10 +78,49 @@ def run_program(
                 os.killpg(child.pid, number)
             elif is_from_process or number not in _FROM_KEYS:
                 child.send_signal(number)
-    for number in signal.sigpending() & _PASSED_ON:  # They were for the program, which has ended.
+    for number in signal.sigpending() & _PASSED_ON:  # These were meant for the ended program.
         on_signal(signal.sigwait({number}))
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
+
+
+class _Gate:
+    """Holds a child between fork and exec, while a thread of the parent acts on its id.
+
+    The child itself only uses two pipes. Anything more could need a lock that another thread held
+    at the fork.
+    """
+
+    def __init__(self, action: Callable[[int], object]) -> None:
+        self.error: Exception | None = None
+        self._action = action
+        self._id_reader, self._id_writer = os.pipe()
+        self._go_reader, self._go_writer = os.pipe()
+
+    def __enter__(self) -> None:
+        self._thread = start_thread(self._act)
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._id_writer)  # Wakes the thread, if no child was made.
+        self._thread.join()
+        os.close(self._id_reader)
+        os.close(self._go_reader)
+
+    def _act(self) -> None:
+        try:
+            if pid := os.read(self._id_reader, 32):
+                self._action(int(pid))
+                os.write(self._go_writer, b"1")
+        except Exception as error:
+            self.error = error
+        finally:
+            os.close(self._go_writer)
+
+    def wait_in_child(self) -> None:
+        os.close(self._go_writer)
+        os.write(self._id_writer, b"%d" % os.getpid())
+        if not os.read(self._go_reader, 1):  # The action failed, or the parent died.
+            os._exit(1)
 
 
 def _has_terminal() -> bool:

@@ -1,8 +1,9 @@
 """Which build of torch a host's driver and cards can run."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+
+from packaging.version import Version
 
 from outboard.errors import CannotDeploy
 
@@ -28,7 +29,7 @@ BUILDS = (  # The first that fits is chosen. A driver runs every CUDA of its own
 
 
 def choose_build(release: str, driver: str, capabilities: Sequence[int]) -> Build:
-    if _numbers(release) < _numbers(RELEASES[0]):
+    if Version(release) < Version(RELEASES[0]):
         raise CannotDeploy(
             f"This machine has torch {release}, and outboard needs {RELEASES[0]} or later.",
             "Install a newer torch here.",
@@ -69,13 +70,9 @@ def _fitting(release: str, driver: str, capabilities: Sequence[int]) -> Build | 
 
 def _for_cards(release: str, cards: Sequence[int]) -> list[Build]:
     """A release that is newer than any known here is taken to be built like the newest."""
-    known = min(release, RELEASES[-1], key=_numbers)
+    known = min(release, RELEASES[-1], key=Version)
     return [
         build
         for build in BUILDS
         if known in build.releases and all(card in build.capabilities for card in cards)
     ]
-
-
-def _numbers(release: str) -> list[int]:
-    return [int(part) for part in re.findall(r"\d+", release)]

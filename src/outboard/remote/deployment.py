@@ -34,7 +34,7 @@ DEFAULTS: dict[str, Any] = {
 class Server(msgspec.Struct, frozen=True):
     name: str  # A digest of all that it was started with, but for its port.
     pid: int
-    port: int | None  # It has this or a socket, once it is ready.
+    port: int | None  # A server that is ready has a port or a socket.
     token: str
     device: str
     torch: str
@@ -83,10 +83,10 @@ def ensure_server(login: Login, say: Say, force: bool = False) -> tuple[Server, 
     name = _name_of(target)
     if found.has_unsorted_uploads:
         _delete_unsorted_uploads(login, say)
-    if target.gpus and (target.wait or login.ask("uses_leases")):
-        return _start_leased(login, target, say), False
-    server = _fitting(found, name, target)
     is_settled = _choices_of(target).items() <= found.choices.items()
+    if target.gpus and (target.wait or login.ask("uses_leases")):
+        return _start_leased(login, target, is_settled, say), False
+    server = _fitting(found, name, target)
     if server and is_settled and not force and login.ask("hold", name):
         return server, False
     with locked(login, say):
@@ -176,7 +176,7 @@ def _prepare(login: Login, target: Target, say: Say) -> tuple[dict[str, Any], li
     return record, ["serve", f"--device={target.device}", f"--cache-gb={target.cache_gb}"], paths
 
 
-def _start_leased(login: Login, target: Target, say: Say) -> Server:
+def _start_leased(login: Login, target: Target, is_settled: bool, say: Say) -> Server:
     name = secrets.token_hex(8)
     with locked(login, say):  # Not while it waits in the queue.
         record, arguments, paths = _prepare(login, target, say)
@@ -184,8 +184,11 @@ def _start_leased(login: Login, target: Target, say: Say) -> Server:
         arguments += [] if target.is_for_shim else [f"--devices={target.gpus}"]
         record |= {"name": name, "is_leased": True, "port": record["port"] and 0}
         login.ask("start", record, arguments, paths, lease)
-        login.ask("remember", _choices_of(target))
-    return _await(login, name, math.inf if target.wait else target.patience(START_SECONDS))
+    server = _await(login, name, math.inf if target.wait else target.timeout_or(START_SECONDS))
+    if not is_settled:  # Only now are the options known to work.
+        with locked(login, say):
+            login.ask("remember", _choices_of(target))
+    return server
 
 
 def _start(login: Login, target: Target, name: str, say: Say, force: bool) -> Server:
@@ -209,7 +212,7 @@ def _start(login: Login, target: Target, name: str, say: Say, force: bool) -> Se
         login.ask("stop", other.name)
     say(f"Starting the server on {target.host}.")
     login.ask("start", record | {"name": name}, arguments, paths, [])
-    return _await(login, name, target.patience(START_SECONDS))
+    return _await(login, name, target.timeout_or(START_SECONDS))
 
 
 def _await(login: Login, name: str, seconds: float) -> Server:
@@ -230,7 +233,7 @@ def locked(login: Login, say: Say) -> Iterator[None]:
         user = str(os.getuid())
     who, seconds = (
         f"{user}@{socket.gethostname()}, process {os.getpid()}",
-        login.target.patience(LOCK_SECONDS),
+        login.target.timeout_or(LOCK_SECONDS),
     )
     deadline, announced = time.monotonic() + seconds, None
     while holder := login.ask("try_lock", who):

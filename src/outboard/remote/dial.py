@@ -30,7 +30,7 @@ class SessionCrashed(Refused):
 
 
 class DeviceFailed(SessionCrashed):
-    """It did so by a CUDA error."""
+    """The session died of a CUDA error."""
 
 
 class OtherRelease(Refused):
@@ -49,7 +49,7 @@ def dial(
     try:
         answer = _greet(connection, address, token, hello, deadline)
         if isinstance(answer, handshake.Refusal):
-            if hello.wish:
+            if hello.request:
                 kind = SessionCrashed if answer.has_crashed else Refused
                 raise (DeviceFailed if answer.has_device_failed else kind)(answer.cause)
             cause = f"The server at {address} refused this program. {answer.cause}"

@@ -3,6 +3,8 @@
 import re
 from typing import Any
 
+from packaging.version import Version
+
 from outboard.errors import CannotDeploy
 from outboard.remote.builds import PYTORCH_INDEX, choose_build
 from outboard.remote.installation import digest_of, satisfies, this_installation
@@ -52,14 +54,15 @@ def prepare(login: Login, target: Target, say: Say) -> tuple[str, list[str]]:
 
 def _make(login: Login, target: Target, facts: Any, indexes: dict[str, str], say: Say) -> str:
     ours = this_installation()
-    exact = re.fullmatch(r"(\d+\.\d+\.\d+)(\+.*)?", ours.torch_version)
-    requirement = f"torch=={exact[1] if exact else ours.torch_release + '.*'}"
+    version = Version(ours.torch_version)
+    exact = None if version.is_prerelease else version.public  # No index keeps a nightly for long.
+    requirement = f"torch=={exact or ours.torch_release + '.*'}"
     source, tag, reason = target.index_url or "the host's own pip index", "cpu", "the test mode"
     if target.device != "cpu":
         build = choose_build(ours.torch_release, facts["driver"], facts["capabilities"])
         tag, reason = build.tag, f"driver {facts['driver']} ({build.tag})"
         if not build.is_default:
-            requirement = f"torch=={exact[1] if exact else ours.torch_release + '.0'}+{tag}"
+            requirement = f"torch=={exact or ours.torch_release + '.0'}+{tag}"
             if not target.index_url:
                 source = PYTORCH_INDEX + tag
                 indexes = {"PIP_EXTRA_INDEX_URL": source}

@@ -4,12 +4,14 @@ import functools
 import hashlib
 import importlib.metadata
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+
 import outboard
+from outboard.wire.handshake import release_of
 
 
 @dataclass(frozen=True)
@@ -21,7 +23,7 @@ class Installation:
 
     @property
     def torch_release(self) -> str:
-        return ".".join(self.torch_version.split(".")[:2])
+        return release_of(self.torch_version)
 
 
 def digest_of(value: Any) -> str:
@@ -36,17 +38,12 @@ def this_installation() -> Installation:
         for path in package.rglob("*.py")
         if not path.name.startswith(".")
     }
-    listed = [line for line in importlib.metadata.requires("outboard") or () if ";" not in line]
-    requirements = {re.split(r"[^\w-]", line)[0]: line for line in listed}
+    listed = map(Requirement, importlib.metadata.requires("outboard") or ())
+    requirements = {each.name: str(each) for each in listed if each.marker is None}
     del requirements["torch"], requirements["detect-secrets"]  # No report is written there.
     version = importlib.metadata.version("torch")
     return Installation(files, digest_of([files, requirements]), version, requirements)
 
 
 def satisfies(version: str | None, requirement: str) -> bool:
-    """Outboard's own requirements have at most a lowest version."""
-    found, lowest = (
-        [int(number) for number in re.findall(r"\d+", text)]
-        for text in (version or "", requirement.partition(">=")[2])
-    )
-    return version is not None and found >= lowest
+    return version is not None and Requirement(requirement).specifier.contains(version, True)

@@ -11,18 +11,16 @@ import os
 import queue
 import selectors
 import shutil
-import signal
 import subprocess
-import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from outboard.errors import CannotDeploy, HostUnreachable
+from outboard.process.threads import start_thread
 from outboard.remote.agent.base import MARK
 from outboard.remote.sockets import SocketFolder
-from outboard.remote.ssh_errors import Complaints
+from outboard.remote.ssh_errors import SshErrors
 from outboard.remote.target import Say, Target
 from outboard.wire.address import Address, SocketPath
 
@@ -30,10 +28,14 @@ CONNECT_SECONDS = 12
 LOGIN_SECONDS = 300  # Someone may be typing a password.
 MAX_LINE_BYTES = 1 << 20
 _QUIET_SECONDS = 3
-_LAST_WORDS_SECONDS = 1
+_LAST_OUTPUT_SECONDS = 1
 _NO_PYTHON = "outboard-found-no-python"
 # In the order of their imports.
-_AGENT_MODULES = ("base", "facts", "removing", "installing", "serving", "loop")
+AGENT_MODULES = (
+    *("errors", "stored", "process.children", "process.locks", "process.table"),
+    *(f"remote.agent.{name}" for name in ("base", "facts", "removing", "installing", "serving")),
+    "remote.agent.loop",
+)
 # Any login shell reads this, csh and fish too: it is one line, with no ! or \ in it.
 _BOOTSTRAP = (
     'sh -c \'IFS= read -r p; case $p in "~/"*) p=$HOME/${p#??};; esac; '
@@ -45,23 +47,23 @@ _BOOTSTRAP = (
 )
 _LOADER = """
 import sys, types
-package = sys.modules["agent"] = types.ModuleType("agent")
-package.__path__ = []
 for name, source in sources.items():
-    module = sys.modules["agent." + name] = types.ModuleType("agent." + name)
-    module.__package__ = "agent"
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__path__ = []
     exec(compile(source, name, "exec"), vars(module))
 module.serve()
 """
 
 
-def start_thread(job: Callable[[], None]) -> None:
-    """Signals are for the main thread, which may be waiting for them to pass them on."""
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-    try:
-        threading.Thread(target=job, name="outboard-ssh", daemon=True).start()
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+def _agent_sources() -> dict[str, str]:
+    """Return each module's source by its name. The packages above them are sent empty."""
+    root, sources = Path(__file__).parent.parent, {"outboard": ""}
+    for name in AGENT_MODULES:
+        parts = name.split(".")
+        for depth in range(1, len(parts)):
+            sources.setdefault(".".join(["outboard", *parts[:depth]]), "")
+        sources[f"outboard.{name}"] = root.joinpath(*parts).with_suffix(".py").read_text("utf-8")
+    return sources
 
 
 def ssh_command(target: Target, *first_options: str) -> list[str]:
@@ -76,7 +78,7 @@ def ssh_command(target: Target, *first_options: str) -> list[str]:
 
 
 def _command_with(target: Target, *first_options: str) -> list[str]:
-    seconds = math.ceil(target.patience(CONNECT_SECONDS))
+    seconds = math.ceil(target.timeout_or(CONNECT_SECONDS))
     # ssh keeps the first value of each option: ours that must hold, the user's, our defaults.
     options = [
         *(*first_options, "RemoteCommand=none", "ClearAllForwardings=yes"),
@@ -97,7 +99,7 @@ class Login:
         self._folder = SocketFolder()
         self._socket = self._folder.socket("ssh").path
         self._messages: queue.Queue[Any] = queue.Queue()
-        self._complaints = Complaints(target.host, say)
+        self._errors = SshErrors(target.host, say)
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         # Ctrl-C is the program's, which may still want to save its work through the tunnel.
         deaf = ["sh", "-c", 'trap "" INT QUIT; exec "$@"', "sh"]
@@ -110,20 +112,19 @@ class Login:
             self.close()
             raise
         finally:
-            self._complaints.pass_on_warnings()
+            self._errors.pass_on_warnings()
 
     def _greet(self) -> None:
-        folder = Path(__file__).with_name("agent")
-        sources = {name: (folder / f"{name}.py").read_text("utf-8") for name in _AGENT_MODULES}
+        sources = _agent_sources()
         text = f"{self.target.remote_python or ''}\n" + ascii(f"sources = {sources!r}{_LOADER}")
         start_thread(lambda: self._write(text))  # ssh reads none of it until it has logged in.
-        seconds = self.target.patience(LOGIN_SECONDS) + _QUIET_SECONDS
+        seconds = self.target.timeout_or(LOGIN_SECONDS) + _QUIET_SECONDS
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
             with contextlib.suppress(queue.Empty):
                 self._answer(_QUIET_SECONDS)
                 return
-            self._complaints.pass_on_all()  # Such as a second factor's instructions.
+            self._errors.pass_on_all()  # Such as a second factor's instructions.
         raise HostUnreachable(
             f"Logging in to {self.target.host} took more than {seconds:g} s.",
             f"Check that `ssh {self.target.host} true` ends, or give a longer --timeout.",
@@ -155,7 +156,7 @@ class Login:
                     raise CannotDeploy(cause, next_step)
                 case _:
                     self._messages.put(None)
-                    raise self._complaints.failure()
+                    raise self._errors.failure()
 
     def _read(self) -> None:
         """Take stderr first, so that what ssh said at the login is known before any answer."""
@@ -170,17 +171,17 @@ class Login:
                 if not (data := os.read(pipe.fileno(), 1 << 16)):
                     pipes.unregister(pipe)
                 elif pipe is errors:
-                    self._complaints.feed(data)
+                    self._errors.feed(data)
                 else:
                     *lines, unfinished = (unfinished[-MAX_LINE_BYTES:] + data).split(b"\n")
                     for line in lines:
                         self._take(line.decode(errors="replace"))
             while (
                 pipes.get_map()
-                and pipes.select(_LAST_WORDS_SECONDS)
+                and pipes.select(_LAST_OUTPUT_SECONDS)
                 and (data := os.read(errors.fileno(), 1 << 16))
             ):
-                self._complaints.feed(data)
+                self._errors.feed(data)
             self._messages.put(None)
 
     def _take(self, line: str) -> None:
@@ -200,15 +201,15 @@ class Login:
 
     def check_host_key(self) -> None:
         """ssh would refuse a forward now, but does not check one that is added after the login."""
-        self._complaints.check_host_key()
+        self._errors.check_host_key()
 
     def forward(self, near: SocketPath, far: Address) -> None:
         self.check_host_key()
-        Path(near.path).unlink(missing_ok=True)  # That of an earlier login.
+        Path(near.path).unlink(missing_ok=True)  # An earlier login may have left this socket.
         ends = f"{near.path}:{far.path if isinstance(far, SocketPath) else far}"
         command = ["ssh", "-F", os.devnull, "-S", self._socket, "-O", "forward", "-L", ends, "host"]
         done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, check=False)
-        self._folder.close()  # It takes no more.
+        self._folder.close()  # The control socket is not needed again.
         if done.returncode != 0:
             said = done.stderr.decode(errors="replace").strip()[-300:]
             raise HostUnreachable(

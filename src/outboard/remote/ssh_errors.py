@@ -10,8 +10,9 @@ MAX_LINES, MAX_LINE_BYTES = 100, 2000
 # After either, an ssh that was told to be lax logs in, but forwards nothing.
 _DISTRUST = re.compile("REMOTE HOST IDENTIFICATION HAS CHANGED|REVOKED HOST KEY DETECTED")
 _CHECK_KEY = "Run `ssh {host}` once, and check the host's key."
+_REFUSAL = "Permission denied|Too many authentication"
 _ADVICE = (
-    ("Permission denied|Too many authentication", "Check the user's name, and the key (-i)."),
+    (_REFUSAL, "Check the user's name, and the key (-i)."),
     ("Host key verification", _CHECK_KEY),
     ("Could not resolve", "Check the name, and your network or VPN."),
     (
@@ -26,7 +27,11 @@ class HostKeyChanged(HostUnreachable):
     """The host's key is not the one that the user knows, or has been revoked."""
 
 
-class Complaints:
+class LoginRefused(HostUnreachable):
+    """The host did not accept the user's key or password."""
+
+
+class SshErrors:
     def __init__(self, host: str, say: Say) -> None:
         self._host, self._say = host, say
         self._lines: collections.deque[str] = collections.deque(maxlen=MAX_LINES)
@@ -69,7 +74,8 @@ class Complaints:
         self._pass_on(lines[:-4] if self._is_distrusted else [])
         said = "\n".join(line.strip() for line in lines[-4:])
         advice = next(advice for pattern, advice in _ADVICE if re.search(pattern, said))
-        return (HostKeyChanged if self._is_distrusted else HostUnreachable)(
+        kind = LoginRefused if re.search(_REFUSAL, said) else HostUnreachable
+        return (HostKeyChanged if self._is_distrusted else kind)(
             f"ssh to {self._host} failed: {said or 'the connection closed.'}",
             "\n" + (_CHECK_KEY if self._is_distrusted else advice).format(host=self._host),
         )

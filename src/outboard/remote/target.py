@@ -49,5 +49,5 @@ class Target:
         if self.timeout_seconds is not None and not 0 < self.timeout_seconds <= 1e6:
             raise BadSetting(f"The timeout is {self.timeout_seconds}.", "Give seconds, above 0.")
 
-    def patience(self, default_seconds: float) -> float:
+    def timeout_or(self, default_seconds: float) -> float:
         return self.timeout_seconds or default_seconds

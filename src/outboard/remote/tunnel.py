@@ -5,16 +5,17 @@ import threading
 
 from outboard import settings
 from outboard.errors import CannotDeploy, OutboardError
+from outboard.process.threads import start_thread
 from outboard.remote import checks
 from outboard.remote.deployment import completed, ensure_server, survey
 from outboard.remote.sockets import SocketFolder
-from outboard.remote.ssh import Login, start_thread
-from outboard.remote.ssh_errors import HostKeyChanged
+from outboard.remote.ssh import Login
+from outboard.remote.ssh_errors import HostKeyChanged, LoginRefused
 from outboard.remote.target import Say, Target
 from outboard.wire.handshake import DeviceFacts
 
 _PAUSES_SECONDS = (0, 0.5, 1, 2, 4)  # Before each attempt to log in again. The last one repeats.
-_FAREWELL_SECONDS = 3
+_CLOSING_SECONDS = 3
 MAX_REFUSED_LOGINS = 3  # More could get this machine banned from the host.
 
 
@@ -94,7 +95,7 @@ class Tunnel:
                 self._say(f"The tunnel to {target.host} is down. Giving up. {error}")
                 break
             except OutboardError as error:
-                refusals += isinstance(error, CannotDeploy) or "Permission denied" in str(error)
+                refusals += isinstance(error, CannotDeploy | LoginRefused)
                 if failures == 0 or refusals == MAX_REFUSED_LOGINS:
                     trying = "Trying again." if refusals < MAX_REFUSED_LOGINS else "Giving up."
                     self._say(f"The tunnel to {target.host} is down. {trying} {error}")
@@ -106,7 +107,7 @@ class Tunnel:
         self._is_closed.set()
         if self._leased:  # Otherwise it would end only after a grace period.
             self._login.interrupt()
-            if self._is_watching.acquire(timeout=_FAREWELL_SECONDS):
+            if self._is_watching.acquire(timeout=_CLOSING_SECONDS):
                 with contextlib.suppress(OutboardError):
                     self._login.ask("stop", self._leased)
         self._login.close()

@@ -7,23 +7,20 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-import typer
-
 from outboard import settings
-from outboard.cli.output import say
-from outboard.cli.serve import TEST_MODE
-from outboard.errors import BadSetting, CannotRun
+from outboard.credentials import find_token, new_token
+from outboard.errors import CannotRun
 from outboard.remote.sockets import SocketFolder
-from outboard.remote.target import Target
+from outboard.remote.target import Say, Target
 from outboard.remote.tunnel import Tunnel
 from outboard.wire.address import parse_address
-from outboard.wire.token import find_token, new_token
+from outboard.wire.handshake import TEST_MODE
 
 _SERVER_EXIT_SECONDS = 10
 
 
 @contextlib.contextmanager
-def tunnel_to(target: Target) -> Iterator[dict[str, str]]:
+def tunnel_to(target: Target, say: Say) -> Iterator[dict[str, str]]:
     with contextlib.closing(Tunnel(target, say)) as tunnel:
         if tunnel.server.device == "cpu" and not target.is_for_shim:
             say(TEST_MODE)
@@ -31,13 +28,8 @@ def tunnel_to(target: Target) -> Iterator[dict[str, str]]:
         yield tunnel.variables
 
 
-@contextlib.contextmanager
-def running_server(text: str) -> Iterator[dict[str, str]]:
-    try:
-        address = parse_address(text, "--server")
-    except BadSetting as error:
-        raise typer.BadParameter(str(error)) from None
-    yield {settings.OPSERVER.name: str(address)}
+def running_server(text: str) -> contextlib.AbstractContextManager[dict[str, str]]:
+    return contextlib.nullcontext({settings.OPSERVER.name: str(parse_address(text, "--server"))})
 
 
 @contextlib.contextmanager
@@ -75,11 +67,11 @@ def private_server(
 
 
 def for_the_shim(
-    target: Target | None, local: bool, server: str | None
+    target: Target | None, local: bool, server: str | None, say: Say
 ) -> contextlib.AbstractContextManager[dict[str, str]]:
     name = settings.SHIM_SERVER.name
     if target:
-        return tunnel_to(dataclasses.replace(target, is_for_shim=True))
+        return tunnel_to(dataclasses.replace(target, is_for_shim=True), say)
     if local:
         return private_server(["shim", "serve", "--private"], name)
     address = parse_address(
@@ -88,3 +80,11 @@ def for_the_shim(
         settings.DEFAULT_SHIM_PORT,
     )
     return contextlib.nullcontext({name: str(address), settings.TOKEN.name: find_token()})
+
+
+def alias_variables(gpus: int) -> dict[str, str]:
+    """Return the variables under which a program sees this many of the server's GPUs as cuda."""
+    variables = {settings.CUDA_ALIAS.name: str(gpus), **(settings.startup_path() if gpus else {})}
+    if settings.GPU_MASK in os.environ:
+        variables[settings.INHERITED_MASK.name] = os.environ[settings.GPU_MASK]
+    return variables

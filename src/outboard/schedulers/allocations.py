@@ -4,11 +4,13 @@ import contextlib
 import itertools
 import re
 import socket
-import subprocess
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
+import webencodings
+
 from outboard.errors import BadSetting
+from outboard.process import children
 
 MAX_HOSTS = 100_000
 MAX_LIST_BYTES = 16 << 20
@@ -17,7 +19,7 @@ _JOB_IDS = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID", "fl
 
 
 @dataclass(frozen=True)
-class Job:
+class Allocation:
     scheduler: str | None = None
     hosts: tuple[str, ...] = ()  # Distinct, in order. Empty if unknown.
     tasks: int = 0
@@ -63,40 +65,36 @@ def expand_counts(text: str) -> list[int]:
 
 def _lines_of(path: str | None) -> list[str]:
     """Old PBS makes its node file only on the first node."""
-    with contextlib.suppress(OSError), open(path or "", errors="replace") as file:
-        return file.read(MAX_LIST_BYTES).lstrip("\ufeff").split()
+    with contextlib.suppress(OSError), open(path or "", "rb") as file:
+        return str(webencodings.decode(file.read(MAX_LIST_BYTES), "utf-8")[0]).split()
     return []
 
 
 def _output_of(*command: str) -> str:
-    with contextlib.suppress(OSError, subprocess.SubprocessError):
-        return subprocess.run(
-            command, capture_output=True, text=True, timeout=_COMMAND_SECONDS
-        ).stdout
-    return ""
+    return children.run_one(command, _COMMAND_SECONDS, splits_output=True).output
 
 
-def find_job(variables: Mapping[str, str]) -> Job:
+def find_allocation(variables: Mapping[str, str]) -> Allocation:
     if variables.get("FLUX_JOB_ID"):  # Flux often runs inside another scheduler's job.
-        return Job("flux", expand_hosts(_output_of("flux", "hostlist", "local").strip()))
+        return Allocation("flux", expand_hosts(_output_of("flux", "hostlist", "local").strip()))
     if (
         listed := variables.get("SLURM_JOB_NODELIST")
         or variables.get("SLURM_NODELIST")
         or variables.get("SLURM_STEP_NODELIST")
     ):
-        return Job(
+        return Allocation(
             "slurm", expand_hosts(listed), sum(expand_counts(variables.get("SLURM_NTASKS", "")))
         )
     if variables.get("PBS_NODEFILE") or variables.get("PBS_JOBID"):
         lines = _lines_of(variables.get("PBS_NODEFILE"))
-        return Job("pbs", tuple(dict.fromkeys(lines)), len(lines))
+        return Allocation("pbs", tuple(dict.fromkeys(lines)), len(lines))
     if variables.get("LSB_DJOB_RANKFILE"):  # Its first line is the node that only launches.
         lines = _lines_of(variables["LSB_DJOB_RANKFILE"])[1:]
-        return Job("lsf", tuple(dict.fromkeys(lines)), len(lines))
-    return Job("slurm" if variables.get("SLURM_JOB_ID") else None)
+        return Allocation("lsf", tuple(dict.fromkeys(lines)), len(lines))
+    return Allocation("slurm" if variables.get("SLURM_JOB_ID") else None)
 
 
-def address_of(host: str, job: Job) -> str:
+def address_of(host: str, job: Allocation) -> str:
     """Slurm's names for its nodes need not be names of hosts."""
     if job.scheduler == "slurm":
         try:

@@ -1,7 +1,5 @@
 """Talk to the scheduler: submit a script, and ask why a job waits."""
 
-import contextlib
-import json
 import re
 import shutil
 from pathlib import Path
@@ -14,7 +12,7 @@ from outboard.process import children
 SECONDS = 60
 _SMALLER = "Ask for less time or fewer nodes: a small, short job fits into gaps between others."
 _RESUBMIT = "Cancel it, and submit it again within the limits. `outboard job check` shows them."
-_WAIT_FOR_OWN = "It starts when some of those end. Cancel any that you no longer need."
+_WAIT_FOR_OWN = "The job starts when some of those jobs end. Cancel any that you no longer need."
 # The first pattern that the scheduler's reason has: what it means, and what would help.
 _REASONS = (
     (
@@ -99,7 +97,7 @@ _PBS_STATES = {
 }
 
 
-class Standing(msgspec.Struct, frozen=True):
+class JobStatus(msgspec.Struct, frozen=True):
     job: str
     state: str
     reason: str  # In the scheduler's words.
@@ -125,7 +123,7 @@ def _ask(*command: str) -> str:
         raise SchedulerFailed(
             f"There is no {command[0]} here.", "Run this on the cluster's login node."
         )
-    (outcome,) = children.run([children.Job(command)], SECONDS)
+    outcome = children.run_one(command, SECONDS)
     if outcome.exit_code is None:
         raise SchedulerFailed(
             f"{command[0]} gave no answer in {SECONDS} s.",
@@ -147,7 +145,7 @@ def submit(path: Path, scheduler: str) -> str:
     return found[1]
 
 
-def why(job: str) -> Standing:
+def why(job: str) -> JobStatus:
     if not re.fullmatch(r"\d{1,20}([_+]\d{1,9}|\[\d{0,9}\])?([.@][\w.@-]{1,200})?", job):
         raise BadSetting(
             f"{job[:40]!r} is not a job's id.", "Give the number that submitting printed."
@@ -159,12 +157,12 @@ def why(job: str) -> Standing:
         )
     state, reason, start = _from_slurm(job) if scheduler == "slurm" else _from_pbs(job)
     if state not in ("pending", "queued", "held", "waiting"):
-        return Standing(job, state, reason, f"It is not waiting: it is {state}.")
+        return JobStatus(job, state, reason, f"It is not waiting: it is {state}.")
     words = reason or ("" if state in ("pending", "queued") else state)
     for pattern, meaning, remedy in _REASONS:
         if re.search(pattern, words):
-            return Standing(job, state, reason, meaning, remedy.format(id=job), start)
-    return Standing(job, state, reason, f"The scheduler says: {reason}.", None, start)
+            return JobStatus(job, state, reason, meaning, remedy.format(id=job), start)
+    return JobStatus(job, state, reason, f"The scheduler says: {reason}.", None, start)
 
 
 def _from_slurm(job: str) -> tuple[str, str, str | None]:
@@ -180,14 +178,9 @@ def _from_slurm(job: str) -> tuple[str, str, str | None]:
 
 
 def _from_pbs(job: str) -> tuple[str, str, str | None]:
-    fields = None
-    # Its JSON can be invalid, and Torque has none.
-    with contextlib.suppress(SchedulerFailed, ValueError, LookupError, AttributeError, TypeError):
-        fields = json.loads(_ask("qstat", "-f", "-F", "json", job))["Jobs"].popitem()[1]
-        fields["estimated.start_time"] = fields.get("estimated", {}).get("start_time")
-    if not fields:
-        text = re.sub(r"\r?\n\t", "", _ask("qstat", "-f", job))  # It wraps long values.
-        fields = dict(re.findall(r"(?m)^ +([\w.]+) = (.*?)\s*$", text))
+    """Read qstat's text. Its JSON can be invalid, and Torque has none."""
+    text = re.sub(r"\r?\n\t", "", _ask("qstat", "-f", job))  # qstat wraps long values.
+    fields = dict(re.findall(r"(?m)^ +([\w.]+) = (.*?)\s*$", text))
     state = _PBS_STATES.get(fields.get("job_state", ""), "in an unknown state")
     reason = (
         "dependency" if state == "held" and fields.get("depend") else str(fields.get("comment", ""))

@@ -1,9 +1,10 @@
 """Read a job script's directives and commands, without running it."""
 
-import codecs
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
+
+import webencodings
 
 from outboard.errors import BadSetting
 from outboard.schedulers.request import Request
@@ -77,11 +78,9 @@ def read_script(path: Path) -> Script:
         ) from None
     if len(data) > MAX_SCRIPT_BYTES:
         raise BadSetting(f"{path} is over {MAX_SCRIPT_BYTES >> 20} MB.", "Name the job's script.")
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text, _ = webencodings.decode(data, "utf-8")
     script, is_continued = Script(data), False
-    for number, line in enumerate(
-        re.split(r"\r\n?|\n", data.decode("utf-16" if is_utf16 else "utf-8-sig", "replace")), 1
-    ):
+    for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = line[:MAX_COMMAND_CHARS]
         if directive := _DIRECTIVE.match(line.lstrip()):
             script.scheduler = script.scheduler or ("pbs" if directive[1] == "PBS" else "slurm")

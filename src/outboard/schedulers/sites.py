@@ -2,18 +2,17 @@
 
 import os
 import re
+import tomllib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
-from outboard import settings
+from outboard import settings, stored
 from outboard.errors import BadSetting
-from outboard.stored import read_toml
 
-FORMAT_VERSION = 1
-MAX_FILE_BYTES = 64 << 10
+FORMAT = stored.Format(tomllib.loads, 64 << 10, "docs/clusters.md lists a site's keys.")
 _BUILT_IN = Path(__file__).with_name("profiles")
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Name = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z_]\w*\Z")]
@@ -35,7 +34,7 @@ class Plugin(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Site(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     version: int
     scheduler: Literal["pbs", "slurm"]
-    name: str = ""  # Its file's.
+    name: str = ""  # The file's name.
     match: dict[Name, str] = {}
     cores_per_node: Positive | None = None
     gpus_per_node: Positive | None = None
@@ -71,13 +70,7 @@ def load(name: str) -> Site:
             f"Use one of {', '.join(files)}, or add yours to {user_folder()}.",
         )
     path = Path(name) if name.endswith(".toml") else files.get(name) or files[name.lower()]
-    return read_toml(
-        path,
-        lambda fields: msgspec.convert(fields | {"name": path.stem}, Site),
-        FORMAT_VERSION,
-        MAX_FILE_BYTES,
-        "docs/clusters.md lists a site's keys.",
-    )
+    return FORMAT.read(path, lambda fields: msgspec.convert(fields | {"name": path.stem}, Site))
 
 
 def find_site(variables: Mapping[str, str]) -> Site | None:

@@ -29,7 +29,7 @@ def uploads_for(token: str) -> Path:
 
 
 def every_upload_cache() -> list[Path]:
-    """Those of other tokens too, which no server may be left to look after."""
+    """Include the caches of other tokens, whose servers may be gone."""
     folders = settings.cache_folder().glob("uploads/*/")
     return [
         each for each in folders if re.fullmatch("((deployed|served)-)?[0-9a-f]{16}", each.name)

@@ -14,8 +14,6 @@ typedef uint64_t DevPtr;
 typedef void* Ptr;
 typedef struct { unsigned x, y, z; } dim3;
 """
-# Calls that need no context, so the runtime must not make one for them.
-_NO_CONTEXT = re.compile(r"cuD(river|eviceGet|eviceCan)")
 # The words that programs and `outboard explain` look for. The rest follow from the names.
 _WORDS = {
     0: "no error",
@@ -46,18 +44,16 @@ def library_source(library: Library) -> str:
     for symbol, (call, is_per_thread) in library.exports.items():
         run = _called(call, f"ob_{call.alias or call.symbol}")
         if call.alias:
-            needs_context = int(not _NO_CONTEXT.match(call.alias))
-            run = f"ob_prepare_runtime({needs_context}); if (!returned) returned = {run}"
-        # Where CUDA allows a null result, its call is written by hand, or forwarded.
+            run = f"ob_prepare_runtime({call.needs_context:d}); if (!returned) returned = {run}"
         first = call.params[0] if call.params else None
         if (
             first
             and first.kind in (Kind.OUT, Kind.NEW)
             and call.mode is Mode.LOCAL
-            and not re.search("Range|Global|PopCurrent", symbol)
+            and not call.allows_null
         ):
-            run = f"{7 if 'blas' in symbol else 1}; if ({first.name}) {{ returned = {run}; }}"
-        if library.name == "cudart" and call.returns == "int" and "LastError" not in symbol:
+            run = f"{library.invalid_value}; if ({first.name}) {{ returned = {run}; }}"
+        if library.name == "cudart" and call.returns == "int" and not call.handles_errors:
             run += "; ob_note_error(returned)"
         enter = f"ob_enter({int(is_per_thread)}, __builtin_return_address(0));"
         body = (
@@ -131,6 +127,7 @@ def constants_header() -> str:
                 for name, members in enums.items()
             ),
             f'constexpr char kMagic[] = "{SHIM.magic.decode()}", kTableHash[] = "{TABLE_HASH}";',
+            f'constexpr char kTrueWords[] = " {" ".join(settings.TRUE_WORDS)} ";',
             f'constexpr char kDeviceMagic[] = "{DEVICE.magic.decode()}";',
             f"constexpr int kProtocolVersion = {SHIM.version}, kDefaultPort = "
             f"{settings.DEFAULT_SHIM_PORT}, kCudaVersion = {CUDA_VERSION};",
@@ -149,9 +146,10 @@ def table_source() -> str:
             for p in call.params
         )
         typed_at = [names.index(name) if name in names else -1 for name in ("compute", "c_type")]
-        is_blas = str(call.symbol.startswith(("cublas", "lt_"))).lower()
+        flags = (call.is_blas, call.needs_context, call.handles_errors)
         mode = f"Mode::k{call.mode.name.title()}"
-        fields = [number, f'"{call.name}"', mode, is_blas, *typed_at, f"{{{', '.join(params)}}}"]
+        fields = [number, f'"{call.name}"', mode, *map(int, flags), *typed_at]
+        fields.append(f"{{{', '.join(params)}}}")
         row = f"{{{', '.join(map(str, fields))}}}"
         words = ", ".join(f"uint64_t({name})" for name in names)
         lines.append(

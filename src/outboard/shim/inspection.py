@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterable
+import tempfile
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import msgspec
@@ -10,6 +11,9 @@ from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 from elftools.elf.sections import SymbolTableSection
 
+from outboard import settings
+from outboard.process.foreground import run_program
+from outboard.shim.build import variables_for
 from outboard.shim.calls import LIBRARIES
 
 MAX_LOG_BYTES = 16 << 20
@@ -26,8 +30,23 @@ class Loaded(msgspec.Struct, frozen=True):
 
 class Findings(msgspec.Struct, frozen=True):
     libraries: list[Loaded]
-    missing_calls: list[str]  # That a file imports. It may never make them.
+    missing_calls: list[str]  # Calls that a file imports, and may never make.
     problems: list[str]
+
+
+def run_and_inspect(
+    command: list[str],
+    variables: dict[str, str],
+    shim_folder: Path,
+    keeps_stdout: bool,
+    say: Callable[[str], None],
+) -> tuple[int, Findings]:
+    """With `keeps_stdout`, the program's own output goes to stderr."""
+    with tempfile.NamedTemporaryFile() as log:
+        variables = variables_for(shim_folder) | variables | {settings.SHIM_LOG.name: log.name}
+        code = run_program(command, variables, say, (2 if keeps_stdout else None, None))
+        lines = log.read(MAX_LOG_BYTES).splitlines()
+    return code, inspect((Path(line.decode(errors="replace")) for line in lines), shim_folder)
 
 
 def inspect(paths: Iterable[Path], shim_folder: Path) -> Findings:
@@ -36,7 +55,7 @@ def inspect(paths: Iterable[Path], shim_folder: Path) -> Findings:
     paths = list(dict.fromkeys(paths))
     if any(path.name.startswith("libtorch") for path in paths):
         problems.append(
-            "It is PyTorch, which has a device of its own. Use `outboard run` without --shim."
+            "The program is PyTorch, which has its own device. Use `outboard run` without --shim."
         )
     for path in paths:
         if found := _NVIDIA.match(path.name):

@@ -94,10 +94,17 @@ class Call:
     by_hand: bool = False  # The client's side is in csrc/, as it is for every local call.
     alias: str = ""  # A call of the driver's that does the same, with the same arguments.
     returns: str = "int"
+    needs_context: bool = True
+    allows_null: bool = False  # Its first result may be a null pointer.
+    handles_errors: bool = False  # It runs after a failure, and its status is no new error.
 
     @property
     def name(self) -> str:
         return re.sub(r"_v\d$", "", self.symbol)
+
+    @property
+    def is_blas(self) -> bool:
+        return self.symbol.startswith(("cublas", "lt_"))
 
     @cached_property
     def params(self) -> tuple[Param, ...]:

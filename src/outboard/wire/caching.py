@@ -8,15 +8,17 @@ if the server has listed its fingerprint.
 import hashlib
 from typing import TypeAlias
 
-from outboard.wire.plans import Count, Record
+from outboard.wire.commands import Command
+from outboard.wire.plans import Count
 
 FINGERPRINT_BYTES = 4
 KEY_BYTES = FINGERPRINT_BYTES + hashlib.sha256().digest_size
 HINT_BYTES = 8  # The start of a key, as the Welcome lists it.
-_SAMPLES, _WORD_BYTES, _MIXER = 8, 8, 0x9E3779B97F4A7C15
+FINGERPRINT_SAMPLES, FINGERPRINT_MIXER = 8, 0x9E3779B97F4A7C15
+_WORD_BYTES = 8
 
 
-class Keep(Record, frozen=True, tag=35):
+class Keep(Command, frozen=True, tag=35):
     """These bytes were one upload, and are weights. The upload cache is to have them."""
 
     slot: Count
@@ -24,7 +26,7 @@ class Keep(Record, frozen=True, tag=35):
     size_bytes: Count
 
 
-class SetAside(Record, frozen=True, tag=36):
+class SetAside(Command, frozen=True, tag=36):
     """These bytes were one upload, and may turn out to be weights."""
 
     number: Count
@@ -33,11 +35,11 @@ class SetAside(Record, frozen=True, tag=36):
     size_bytes: Count
 
 
-class KeepAside(Record, frozen=True, tag=37):
+class KeepAside(Command, frozen=True, tag=37):
     number: Count
 
 
-class DropAside(Record, frozen=True, tag=38):
+class DropAside(Command, frozen=True, tag=38):
     """Forget all that was set aside."""
 
 
@@ -46,9 +48,9 @@ KeepCommand: TypeAlias = Keep | SetAside | KeepAside | DropAside
 
 def key_of(piece: bytes | memoryview) -> bytes:
     mixed, last = len(piece), len(piece) - _WORD_BYTES
-    for sample in range(_SAMPLES if last >= 0 else 0):
-        start = last * sample // (_SAMPLES - 1)
+    for sample in range(FINGERPRINT_SAMPLES if last >= 0 else 0):
+        start = last * sample // (FINGERPRINT_SAMPLES - 1)
         word = int.from_bytes(piece[start : start + _WORD_BYTES], "little")
-        mixed = (mixed ^ word) * _MIXER % 2**64
+        mixed = (mixed ^ word) * FINGERPRINT_MIXER % 2**64
         mixed ^= mixed >> 32
     return mixed.to_bytes(8, "little")[:FINGERPRINT_BYTES] + hashlib.sha256(piece).digest()

@@ -1,4 +1,4 @@
-"""Frames: what travels after the handshake. `csrc/link/protocol.h` is the client's half of this.
+"""Frames: what travels after the handshake.
 
 Each side numbers its frames from 1, with no gaps, and keeps them until the other has confirmed
 them. After a cut, the server sends again all that the client says it lacks. The client sends again
@@ -13,10 +13,11 @@ from typing import NamedTuple
 
 from outboard.errors import ProtocolError
 
-HEADER = struct.Struct("<BIQQQ")  # kind, bytes of the body, number, subject, offset
+HEADER = struct.Struct("<BIQQQ")  # The fields of Header.
 MAX_BODY_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20  # The most tensor data in one frame.
-SERVER_TIMES = struct.Struct("<dd")  # Seconds so far: running commands, and receiving uploads.
+SERVER_TIMES = struct.Struct("<dd")  # The fields of ServerTimes.
+HEARTBEAT_MILLISECONDS = 1000
 
 
 class Kind(enum.IntEnum):
@@ -43,6 +44,8 @@ class Kind(enum.IntEnum):
 
 _KINDS = {kind.value: kind for kind in Kind}
 UNNUMBERED = (Kind.ACK, Kind.CLOSE, Kind.HEARTBEAT, Kind.RESEND)
+FROM_SERVER = (Kind.DOWNLOAD, Kind.REPLY, Kind.FAILURE, *UNNUMBERED)
+WITH_TENSOR_DATA = (Kind.UPLOAD, Kind.KEEP, Kind.DOWNLOAD)
 
 
 class Header(NamedTuple):
@@ -51,6 +54,13 @@ class Header(NamedTuple):
     number: int
     subject: int
     offset: int
+
+
+class ServerTimes(NamedTuple):
+    """The session's totals so far."""
+
+    running_seconds: float  # Of commands.
+    receiving_seconds: float  # Of uploads.
 
 
 @dataclass
@@ -104,6 +114,6 @@ class Decoder:
 
 
 def _check_size(kind: Kind, body_bytes: int) -> None:
-    limit = CHUNK_BYTES if kind in (Kind.UPLOAD, Kind.KEEP, Kind.DOWNLOAD) else MAX_BODY_BYTES
+    limit = CHUNK_BYTES if kind in WITH_TENSOR_DATA else MAX_BODY_BYTES
     if body_bytes > limit:
         raise ProtocolError(f"A frame has {body_bytes} bytes; the limit is {limit}.")

@@ -1,6 +1,6 @@
 """Compiled graphs and calls on sparse tensors, as data.
 
-Each runs as an operation with a schema of ours, so it has plans, slots and failures like any other.
+Each runs as one of the operations in own_operations.py.
 """
 
 from typing import Any, Literal, TypeAlias
@@ -8,14 +8,6 @@ from typing import Any, Literal, TypeAlias
 from outboard.wire.plans import Count, Record
 
 MAX_GRAPH_NODES = 200_000
-GRAPH_OPERATION = "outboard::graph"
-SPARSE_OPERATION = "outboard::sparse"
-SCHEMAS = {
-    GRAPH_OPERATION: "(int number, Tensor[] inputs, Tensor(a!)[] written, int[] integers, "
-    "float[] reals) -> Tensor[]",
-    # Both strings are MessagePack in hex: a Node, and a SparseOutcome over the returned tensors.
-    SPARSE_OPERATION: "(str call, Tensor[] inputs, Tensor(a!)[] written) -> (Tensor[], str)",
-}
 # The server imports these packages when a client names one of their operations.
 KNOWN_LIBRARIES = ("torchvision", "torchaudio")
 # For each sparse layout, the methods that give its dense parts, in its constructor's order.
@@ -48,7 +40,7 @@ class Named(Record, frozen=True, tag=3):
     name: str
 
 
-class Here(Record, frozen=True, tag=4):
+class CallDevice(Record, frozen=True, tag=4):
     """The device that the call runs on."""
 
 
@@ -59,7 +51,7 @@ class Sparse(Record, frozen=True, tag=5):
     is_coalesced: bool
 
 
-Value: TypeAlias = Plain | Ref | Items | Named | Here | Sparse
+Value: TypeAlias = Plain | Ref | Items | Named | CallDevice | Sparse
 
 
 class Node(Record, frozen=True, tag=0):
@@ -82,7 +74,7 @@ class Result(Record, frozen=True):
     order: tuple[Count, ...] | None
 
 
-class How(Record, frozen=True):
+class CompileOptions(Record, frozen=True):
     compiler: Literal["eager", "inductor", "max-autotune"]
     captures: bool  # The program asked for CUDA graphs.
 
@@ -91,7 +83,7 @@ class Graph(Record, frozen=True):
     inputs: Count
     nodes: tuple[Node | Pick, ...]
     results: tuple[Result, ...]
-    how: How
+    options: CompileOptions
 
 
 class SparseOutcome(Record, frozen=True):

@@ -6,12 +6,15 @@ Each follows its sender's proof of the token: see proof.py.
 from typing import TypeVar
 
 import msgspec
+from packaging.version import InvalidVersion, Version
 
 from outboard.errors import ProtocolError
 from outboard.wire.plans import Count, DeviceIndex
 from outboard.wire.proof import with_length
 
 MAX_ANSWER_BYTES = 2 << 20
+_MAX_VERSION_CHARS = 200
+TEST_MODE = "CPU test mode: operations run on the server's CPU, not on a GPU."
 
 T = TypeVar("T")
 
@@ -33,8 +36,8 @@ class End(msgspec.Struct, frozen=True, tag=True):
 class Hello(msgspec.Struct, frozen=True, tag=True):
     torch_version: str
     allow_version_mismatch: bool = False
-    wish: Resume | End | None = None  # None asks for a new session.
-    gpus: tuple[DeviceIndex, ...] = ()  # Those of the server's that it wants, in order. Or all.
+    request: Resume | End | None = None  # None asks for a new session.
+    gpus: tuple[DeviceIndex, ...] = ()  # The server's GPUs to use, in order. Empty means all.
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -75,7 +78,7 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     cause: str
     next_step: str
     has_crashed: bool = False  # The session that was asked for died of its own work.
-    has_device_failed: bool = False  # It did so by a CUDA error, such as a device-side assert.
+    has_device_failed: bool = False  # The crash was a CUDA error, such as a device-side assert.
 
 
 def encode(message: Hello | Welcome | Refusal) -> bytes:
@@ -99,11 +102,15 @@ def _decode(data: bytes, decoder: "msgspec.msgpack.Decoder[T]") -> T:
 
 
 def release_of(torch_version: str) -> str:
-    """Return major.minor, within which PyTorch keeps its operations' schemas."""
-    return ".".join(torch_version.split(".")[:2])
+    """Return major.minor, within which PyTorch keeps its operations' schemas, or "" for junk."""
+    try:
+        version = Version(torch_version[:_MAX_VERSION_CHARS])
+    except InvalidVersion:
+        return ""
+    return f"{version.major}.{version.minor}"
 
 
-def judge(hello: Hello, torch_version: str) -> Refusal | None:
+def check_release(hello: Hello, torch_version: str) -> Refusal | None:
     """Say why a server with this torch turns the client away, if it does."""
     release = release_of(torch_version)
     if release_of(hello.torch_version) != release and not hello.allow_version_mismatch:

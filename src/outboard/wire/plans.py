@@ -1,8 +1,7 @@
 """Plans: an operation with the layouts of its inputs, its structural arguments and its outputs.
 
-The native core writes arguments and reads outputs in these forms, so tags and the order of
-fields are shared with `csrc/link/protocol.h`. What changes from call to call is not here: it
-travels as operands, one for each argument that is not None, a Constant or the Device.
+The native core writes arguments and reads outputs in these forms. What changes from call to call is
+not here: it travels as operands, one for each argument that is not None, a Constant or the Device.
 """
 
 import enum
@@ -149,10 +148,10 @@ class Operation(Record, frozen=True):
     arguments: tuple[Argument, ...]
     writes: tuple[Count, ...] = ()  # The positions of the arguments that it writes.
     overwrites: bool = False  # Whether it writes them without reading them.
-    # The new tensors from this one on are only notes for a kernel's own backward. The server may
-    # keep them in whatever form the kernel chose.
-    first_note: Count | None = None
-    device: DeviceIndex = 0  # Of its outputs and its arguments, but for the source of a copy.
+    # The position of the first new tensor that only the kernel's own backward reads. The server may
+    # keep such auxiliary outputs in whatever form the kernel chose.
+    first_auxiliary: Count | None = None
+    device: DeviceIndex = 0  # Where the outputs and arguments are, except a copy's source.
     # The State of each device tensor among its arguments, if it writes any that is state.
     states: bytes | None = None
     phase: int = Phase.OTHER.value
@@ -163,6 +162,11 @@ class Resize(Record, frozen=True):
 
     nth: Count
     layout: Layout
+
+
+def base_name_of(operation: str) -> str:
+    """Drop the overload, and ATen's namespace. A namesake in another namespace keeps its own."""
+    return operation.partition(".")[0].removeprefix("aten::")
 
 
 def schema_digest(schema: str) -> int:

@@ -16,14 +16,14 @@ from outboard.cluster.launchers import log
 from outboard.cluster.rendezvous.master import REPORT_SECONDS, pauses
 from outboard.errors import CannotMeet
 
-_FAREWELL_SECONDS = 2  # The store may end with rank 0, so the others get time to read bad news.
+_CLOSING_SECONDS = 2  # The store may end with rank 0, so the others get time to read bad news.
 _BUSY = "Start no more ranks on a node than it has GPUs: `outboard launch` counts them."
 
 
 class Arrival(msgspec.Struct, frozen=True):
     host: str
     pid: int
-    address: str  # Its own, on its way to rank 0.
+    address: str  # This rank's address on the route to rank 0.
     gpu: str | None  # A UUID, if it has chosen one and must not share it.
 
 
@@ -48,7 +48,7 @@ class CheckIn:
     where: str
     hosts: Sequence[str]  # From which ranks should come, if that is known.
     seconds: float
-    is_elastic: bool = False  # Its store can hold records from before a resize.
+    is_elastic: bool = False  # An elastic job's store can hold records from before a resize.
 
     def run(self, arrival: Arrival) -> Verdict:
         store, record = self.store, msgspec.json.encode(arrival).decode()
@@ -84,7 +84,7 @@ class CheckIn:
             waited = time.monotonic() - started
             if self.rank == 0 and self.store.add("arrived", 0) >= self.size:
                 self._decide(judge(list(self._arrivals().values())))
-            elif waited > self.seconds + (_FAREWELL_SECONDS if self.rank else 0):
+            elif waited > self.seconds + (_CLOSING_SECONDS if self.rank else 0):
                 problem = (
                     f"{self._absent(f' in {self.seconds:g} s')} They were expected at "
                     f"{self.where}.\n"
@@ -106,7 +106,7 @@ class CheckIn:
 
     def _fail(self, problem: str) -> None:
         self._decide(Verdict(problem))
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _CLOSING_SECONDS
         while (
             self.rank == 0
             and self.store.add("informed", 0) < self.store.add("arrived", 0)

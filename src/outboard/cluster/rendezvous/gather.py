@@ -27,7 +27,7 @@ class Gathered:
 
 
 def gather(place: Place, site: Site | None, gpu: str | None, seconds: float) -> Gathered:
-    variables, patience = os.environ, datetime.timedelta(seconds=seconds + 10)
+    variables, time_limit = os.environ, datetime.timedelta(seconds=seconds + 10)
     address, port = master.master_address(place, variables, site), master.given_port(variables)
     key = master.key_of(launchers.name_of_run(place, variables))
     is_elastic = variables.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
@@ -44,7 +44,7 @@ def gather(place: Place, site: Site | None, gpu: str | None, seconds: float) -> 
                     port,
                     None,
                     True,
-                    patience,
+                    time_limit,
                     wait_for_workers=False,
                     master_listen_fd=listener.detach(),
                 )
@@ -52,9 +52,9 @@ def gather(place: Place, site: Site | None, gpu: str | None, seconds: float) -> 
                     stack.enter_context(master.announcing(address, key, port))
             else:
                 port = master.find_master(address, port, key, seconds)
-                store = dist.TCPStore(address, port, timeout=patience)
+                store = dist.TCPStore(address, port, timeout=time_limit)
             shared = dist.PrefixStore(prefix, store)
-            hosts = allocations.find_job(variables).hosts if place.rank == 0 else ()
+            hosts = allocations.find_allocation(variables).hosts if place.rank == 0 else ()
             check_in = CheckIn(
                 shared, place.rank, place.size, f"{address}:{port}", hosts, seconds, is_elastic
             )

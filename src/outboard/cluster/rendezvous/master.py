@@ -32,7 +32,7 @@ def master_address(place: Place, variables: Mapping[str, str], site: Site | None
         return given
     if place.local_size == place.size:
         return LOOPBACK
-    job = allocations.find_job(variables)
+    job = allocations.find_allocation(variables)
     step = variables.get("SLURM_STEP_NODELIST", "") if place.launcher.name == "srun" else ""
     if hosts := allocations.expand_hosts(step) or job.hosts:
         return first_host(hosts[0], job, site)
@@ -49,7 +49,7 @@ def master_address(place: Place, variables: Mapping[str, str], site: Site | None
     )
 
 
-def first_host(host: str, job: allocations.Job, site: Site | None) -> str:
+def first_host(host: str, job: allocations.Allocation, site: Site | None) -> str:
     if site and site.master_host != "{host}":
         return site.master_host.replace("{host}", host.partition(".")[0])
     return allocations.address_of(host, job)

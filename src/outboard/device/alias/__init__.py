@@ -5,13 +5,12 @@ The core translates devices in the dispatcher. These modules cover what PyTorch 
 
 from outboard.device.alias import (
     cuda_module,
-    helpers,
+    device_arguments,
     parallel,
     scripts,
     storages,
     tensors,
     tracing,
-    visible,
 )
 from outboard.device.core import core
 from outboard.device.register import register_device
@@ -22,10 +21,9 @@ def install(gpus: int) -> None:
     gpus = min(gpus, MAX_DEVICES)
     register_device()
     core.alias_cuda(gpus)
-    count = visible.install(gpus).count
-    cuda_module.install(gpus, count)
-    helpers.install(count)
-    parallel.install(count)
+    cuda_module.install(gpus)
+    device_arguments.install()
+    parallel.install()
     scripts.install()
     storages.install()
     tensors.install()

@@ -11,11 +11,14 @@ from typing import Any
 
 import torch
 
+from outboard.device.api.devices import translate_call
 from outboard.device.core import core
 from outboard.device.session.failures import Owner, owner_of
+from outboard.pytorch import internals
+from outboard.pytorch.patching import exists, original, put
 
-# Dynamo makes the program's calls for it, from here.
-_FOR_THE_PROGRAM = os.path.join(os.path.dirname(torch.__file__), "_dynamo", "variables", "torch.py")
+# Dynamo makes the program's calls for it, from this file.
+_FOR_THE_PROGRAM = os.path.join(os.path.dirname(torch.__file__), internals.DYNAMO_CALLER)
 
 
 @functools.lru_cache(4096)
@@ -38,24 +41,32 @@ def shown(device: Any) -> Any:
     return torch.device("cuda", device.index) if is_shown else device
 
 
-def show_is_cuda(owner: Any, device_of: Callable[[Any], torch.device]) -> None:
-    """For a class of PyTorch's own that holds a tensor, and answers for it."""
-    owner.is_cuda = property(
-        by_caller(lambda self: shown(device_of(self)).type == "cuda", owner.is_cuda.fget)
-    )
+def show_is_cuda(target: str, device_of: Callable[[Any], torch.device]) -> None:
+    """Patch the `is_cuda` of a class of PyTorch's that holds a tensor."""
+    answer = by_caller(lambda self: shown(device_of(self)).type == "cuda", original(target).fget)
+    put(target, property(answer))
 
 
-def replace(owner: Any, name: str, function: Callable[..., Any]) -> None:
+def replace(target: str, function: Callable[..., Any]) -> None:
     """Put a function in another's place, and under its name: Dynamo's rules go by names."""
 
-    @functools.wraps(getattr(owner, name, function), updated=())
+    @functools.wraps(original(target) if exists(target) else function, updated=())
     def replacement(*arguments: Any, **keywords: Any) -> Any:
         return function(*arguments, **keywords)
 
-    setattr(owner, name, replacement)
+    put(target, replacement)
 
 
-def replace_by_caller(owner: Any, name: str, for_program: Any, for_pytorch: Any = None) -> None:
-    original = getattr(owner, name)
-    answer = by_caller(for_program, for_pytorch or original)
-    setattr(owner, name, functools.update_wrapper(answer, original, updated=()))
+def replace_by_caller(target: str, for_program: Any, for_pytorch: Any = None) -> None:
+    answer = by_caller(for_program, for_pytorch or original(target))
+    put(target, functools.update_wrapper(answer, original(target), updated=()))
+
+
+def translate_arguments_of(target: str) -> None:
+    function = original(target)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        arguments, keywords = translate_call(arguments, keywords)
+        return function(*arguments, **keywords)
+
+    replace(target, call)

@@ -5,7 +5,7 @@ import functools
 import inspect
 import itertools
 import threading
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -15,9 +15,11 @@ from outboard.device.alias.callers import by_caller, replace, replace_by_caller
 from outboard.device.api import module as api
 from outboard.device.api import reports
 from outboard.device.core import core
+from outboard.device.session.visible import count
 from outboard.errors import Unsupported
+from outboard.pytorch import patching
 
-_HOMES = (torch.cuda, torch.cuda.memory, torch.cuda.random, torch.cuda.graphs)
+_HOMES = ("torch.cuda", "torch.cuda.memory", "torch.cuda.random", "torch.cuda.graphs")
 _OLD_NAMES = {
     "memory_cached": api.memory_reserved,
     "max_memory_cached": api.max_memory_reserved,
@@ -35,10 +37,11 @@ _LEFT_ALONE = {
 _REFUSED_MODULES = ("tunable", "nccl", "gds", "green_contexts", "graph_annotations")
 
 
-def _put_in(homes: Any, name: str, value: Any) -> None:
-    for home in homes:
-        if hasattr(home, name):
-            (setattr if isinstance(value, type) else replace)(home, name, value)
+def _put_in(homes: Sequence[str], name: str, value: Any) -> None:
+    """A public name that this torch lacks needs no answer. A private one has a row of its own."""
+    for target in (f"{home}:{name}" for home in homes):
+        if patching.exists(target) or target in patching.TARGETS:
+            (patching.put if isinstance(value, type) else replace)(target, value)
 
 
 def _nothing(*_: Any, **__: Any) -> None:
@@ -55,7 +58,7 @@ def _refuse(name: str, /, *_: Any, **__: Any) -> NoReturn:
 def _refuse_in(module: Any, names: Any, prefix: str = "") -> None:
     for name in names:
         value, refusal = getattr(module, name), functools.partial(_refuse, prefix + name)
-        put = functools.partial(_put_in, (module,) if prefix else _HOMES, name)
+        put = functools.partial(_put_in, (module.__name__,) if prefix else _HOMES, name)
         if inspect.isclass(value):
             put(type(name, (), {"__init__": refusal, "create": refusal}))
         elif callable(value):
@@ -73,7 +76,7 @@ def _refuse_the_rest(answered: set[str]) -> None:
             _refuse_in(module, set(module.__all__) - {"is_available"}, f"{name}.")
     # Libraries make these as they are imported.
     replace(
-        torch.cuda.jiterator._JittedFunction, "__call__", functools.partial(_refuse, "jiterator")
+        "torch.cuda.jiterator:_JittedFunction.__call__", functools.partial(_refuse, "jiterator")
     )
 
 
@@ -93,23 +96,24 @@ class _Ranges(threading.local):
 
 def _install_nsight() -> None:
     ranges, numbers = _Ranges(), itertools.count(1)
-    replace(torch.cuda.nvtx, "range_push", ranges.push)
-    replace(torch.cuda.nvtx, "range_pop", ranges.pop)
-    replace(torch.cuda.nvtx, "range_start", lambda msg: next(numbers))
+    replace("torch.cuda.nvtx:range_push", ranges.push)
+    replace("torch.cuda.nvtx:range_pop", ranges.pop)
+    replace("torch.cuda.nvtx:range_start", lambda msg: next(numbers))
     for name in ("range_end", "mark"):
-        replace(torch.cuda.nvtx, name, _nothing)
+        replace(f"torch.cuda.nvtx:{name}", _nothing)
     for name in ("start", "stop"):
-        replace(torch.cuda.profiler, name, _nothing)
-    replace(torch.cuda.profiler, "profile", contextlib.nullcontext)
+        replace(f"torch.cuda.profiler:{name}", _nothing)
+    replace("torch.cuda.profiler:profile", contextlib.nullcontext)
 
 
 def _install_fft_plans() -> None:
-    cache: Any = torch.backends.cuda.cuFFTPlanCache
-    size, most = vars(cache)["size"], vars(cache)["max_size"]
+    cache = "torch.backends.cuda:cuFFTPlanCache"
+    fields = vars(patching.original(cache))
+    size, most = fields["size"], fields["max_size"]
     size.getter = functools.partial(reports.ask, "fft_plans")
     most.getter = functools.partial(reports.ask, "most_fft_plans")
     most.setter = functools.partial(reports.ask, "limit_fft_plans")
-    cache.clear = lambda self: reports.ask("clear_fft_plans", self.device_index)
+    patching.put(f"{cache}.clear", lambda self: reports.ask("clear_fft_plans", self.device_index))
 
 
 def _checked(device: Any) -> Any:
@@ -131,10 +135,10 @@ def _exchange_device(index: int) -> int:
 
 def _install_versions() -> None:
     """A CPU-only torch has no versions of its own to give, and libraries then refuse TF32."""
-    cudnn = vars(torch.backends.cudnn)["m"]  # The module itself, behind its proxy.
-    replace_by_caller(cudnn, "is_available", lambda: True)
-    replace_by_caller(cudnn, "version", lambda: session.current().device.cudnn_version)
-    replace_by_caller(torch.backends.cuda, "is_built", lambda: True)
+    cudnn = "torch.backends.cudnn:m"  # The module itself, behind its proxy.
+    replace_by_caller(f"{cudnn}.is_available", lambda: True)
+    replace_by_caller(f"{cudnn}.version", lambda: session.current().device.cudnn_version)
+    replace_by_caller("torch.backends.cuda:is_built", lambda: True)
     if torch.version.cuda is not None:
         return
 
@@ -150,10 +154,10 @@ def _install_versions() -> None:
     )
 
 
-def install(gpus: int, count: Callable[[], int]) -> None:
+def install(gpus: int) -> None:
     # Never False for want of a server: the program would then train on the CPU without a word.
-    replace_by_caller(torch.cuda, "is_available", lambda: True, lambda: False)
-    replace_by_caller(torch.cuda, "is_initialized", api.is_initialized, lambda: False)
+    replace_by_caller("torch.cuda:is_available", lambda: True, lambda: False)
+    replace_by_caller("torch.cuda:is_initialized", api.is_initialized, lambda: False)
     answers: dict[str, Any] = {name: getattr(api, name) for name in api.__all__} | _OLD_NAMES
     del answers["is_available"], answers["is_initialized"]
     answers |= dict.fromkeys(_NOTHING_TO_DO, _nothing)
@@ -172,11 +176,12 @@ def install(gpus: int, count: Callable[[], int]) -> None:
     for name, answer in answers.items():
         _put_in(_HOMES, name, answer)
     _refuse_the_rest(set(answers))
-    replace(torch.cuda.nccl, "version", lambda: tuple(reports.ask("nccl_version")))
-    torch.cuda.streams.Stream, torch.cuda.streams.Event = api.Stream, api.Event  # type: ignore
-    torch.cuda.default_generators = tuple(map(core.default_generator, range(gpus)))  # type: ignore[assignment]
+    replace("torch.cuda.nccl:version", lambda: tuple(reports.ask("nccl_version")))
+    patching.put("torch.cuda.streams:Stream", api.Stream)
+    patching.put("torch.cuda.streams:Event", api.Event)
+    patching.put("torch.cuda:default_generators", tuple(map(core.default_generator, range(gpus))))
     _install_nsight()
     _install_fft_plans()
-    replace(torch._C, "_cuda_clearCublasWorkspaces", _nothing)
-    replace(torch._C, "_cuda_isInBadFork", lambda: False)
+    replace("torch._C:_cuda_clearCublasWorkspaces", _nothing)
+    replace("torch._C:_cuda_isInBadFork", lambda: False)
     _install_versions()

@@ -1,12 +1,13 @@
 """nn.DataParallel. Its copies between GPUs are native code that knows only CUDA."""
 
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from outboard.device.alias.callers import replace
+from outboard.device.session.visible import count
+from outboard.pytorch import patching
 
 
 def _gpu(index: int) -> torch.device:
@@ -31,12 +32,10 @@ def _gather(tensors: Sequence[torch.Tensor], dim: int, index: int) -> torch.Tens
     return torch.cat([tensor.to(device) for tensor in tensors], dim)
 
 
-def install(count: Callable[[], int]) -> None:
+def install() -> None:
     for function in (_broadcast, _broadcast_coalesced, _scatter, _gather):
-        setattr(torch._C, function.__name__, function)
-    replace(torch.cuda.nccl, "is_available", lambda tensors: False)
-    module = sys.modules[
-        "torch.nn.parallel.data_parallel"
-    ]  # The package's attribute is a function.
-    replace(module, "_get_all_device_indices", lambda: list(range(count())))
-    replace(module, "_get_available_device_type", lambda: "rgpu")
+        patching.put(f"torch._C:{function.__name__}", function)
+    replace("torch.cuda.nccl:is_available", lambda tensors: False)
+    module = "torch.nn.parallel.data_parallel"
+    replace(f"{module}:_get_all_device_indices", lambda: list(range(count())))
+    replace(f"{module}:_get_available_device_type", lambda: "rgpu")

@@ -7,9 +7,8 @@ PyTorch, so the code can still be saved.
 import atexit
 from typing import Any
 
-import torch
-
 from outboard.device.alias.callers import replace
+from outboard.pytorch import internals, patching
 
 
 def _rewrite(graph: Any) -> None:
@@ -33,27 +32,26 @@ def _rewrite_unit(unit: Any, prefix: str = "") -> None:
 
 
 def _after_loading(name: str) -> None:
-    load = getattr(torch._C, name)
+    load = patching.original(f"torch._C:{name}")
 
     def load_and_rewrite(unit: Any, *rest: Any) -> Any:
         module = load(unit, *rest)
         _rewrite_unit(unit)
         return module
 
-    replace(torch._C, name, load_and_rewrite)
+    replace(f"torch._C:{name}", load_and_rewrite)
 
 
 def install() -> None:
-    native: Any = torch._C
-    native._jit_set_emit_hooks(_rewrite_module, lambda function: _rewrite(function.graph))
-    atexit.register(native._jit_set_emit_hooks, None, None)  # Or they are freed after Python is.
+    internals.set_script_hooks(_rewrite_module, lambda function: _rewrite(function.graph))
+    atexit.register(internals.set_script_hooks, None, None)  # Or they are freed after Python is.
     for name in ("import_ir_module", "import_ir_module_from_buffer"):
         _after_loading(name)
-    compile_class = native._jit_script_class_compile
+    compile_class = patching.original("torch._C:_jit_script_class_compile")
 
     def compile_and_rewrite(*arguments: Any) -> Any:
         made = compile_class(*arguments)
-        _rewrite_unit(torch.jit._state._python_cu, f"{made.qualified_name()}.")
+        _rewrite_unit(internals.script_unit, f"{made.qualified_name()}.")
         return made
 
-    replace(native, "_jit_script_class_compile", compile_and_rewrite)
+    replace("torch._C:_jit_script_class_compile", compile_and_rewrite)

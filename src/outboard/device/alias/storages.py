@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 
-from outboard.device.alias.callers import by_caller, show_is_cuda, shown
-from outboard.device.alias.helpers import translate_arguments_of
+from outboard.device.alias.callers import by_caller, show_is_cuda, shown, translate_arguments_of
 from outboard.device.api.devices import index_of, translate_call, translated
 from outboard.device.core import core
+from outboard.pytorch import patching
 
 _BEFORE_CUDAS = 15  # PyTorch asks its packages in order, and CUDA's is 20.
 
@@ -29,8 +29,8 @@ def _restore(storage: Any, location: str) -> Any:
 
 def install() -> None:
     torch.serialization.register_package(_BEFORE_CUDAS, _tag, _restore)
-    translate_arguments_of(torch.storage, "_to")
-    make = torch.UntypedStorage.__new__
+    translate_arguments_of("torch.storage:_to")
+    make = patching.original("torch:UntypedStorage.__new__")
 
     def make_translated(cls: type, *arguments: Any, **keywords: Any) -> Any:
         return make(cls, *arguments, **translate_call((), keywords)[1])
@@ -38,10 +38,10 @@ def install() -> None:
     def cuda(storage: Any, device: Any = None, non_blocking: bool = False) -> Any:
         return storage.to(device=torch.device("rgpu", index_of(device)), non_blocking=non_blocking)
 
-    untyped: Any = torch.UntypedStorage
-    untyped.__new__, untyped.cuda = staticmethod(make_translated), cuda
-    for kind in (torch.UntypedStorage, torch.TypedStorage):
-        show_is_cuda(kind, lambda storage: storage.untyped().device)
-    typed: Any = torch.TypedStorage
-    true_device = typed.device.fget
-    typed.device = property(by_caller(lambda self: shown(true_device(self)), true_device))
+    patching.put("torch:UntypedStorage.__new__", staticmethod(make_translated))
+    patching.put("torch:UntypedStorage.cuda", cuda)
+    for kind in ("UntypedStorage", "TypedStorage"):
+        show_is_cuda(f"torch:{kind}.is_cuda", lambda storage: storage.untyped().device)
+    true_device = patching.original("torch:TypedStorage.device").fget
+    answer = by_caller(lambda self: shown(true_device(self)), true_device)
+    patching.put("torch:TypedStorage.device", property(answer))

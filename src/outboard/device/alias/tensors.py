@@ -8,6 +8,7 @@ import torch
 
 from outboard.device.alias.callers import replace, replace_by_caller, show_is_cuda, shown
 from outboard.device.core import core
+from outboard.pytorch import patching
 
 _TENSOR_TYPES = (
     "BFloat16",
@@ -73,8 +74,8 @@ class _DefaultType:
                 thread.run = run_on_cuda
             start(thread)
 
-        torch.Tensor.__new__ = staticmethod(make_tensor)  # type: ignore[assignment]
-        replace(threading.Thread, "start", start_thread)
+        patching.put("torch:Tensor.__new__", staticmethod(make_tensor))
+        replace("threading:Thread.start", start_thread)
 
 
 _default_type = _DefaultType()
@@ -84,7 +85,7 @@ def _install_types() -> None:
     for kind in _TENSOR_TYPES:
         on_host = getattr(torch, f"{kind}Tensor")
         members = {"on_host": on_host, "dtype": on_host.dtype, "__module__": "torch.cuda"}
-        setattr(torch.cuda, f"{kind}Tensor", _TensorType(f"{kind}Tensor", (), members))
+        patching.put(f"torch.cuda:{kind}Tensor", _TensorType(f"{kind}Tensor", (), members))
     convert, set_default = torch.Tensor.type, torch.set_default_tensor_type
 
     def ours(kind: Any) -> Any:
@@ -104,8 +105,8 @@ def _install_types() -> None:
         set_default(kind.on_host if kind else t)
         _default_type.switch(is_cuda=kind is not None)
 
-    replace(torch.Tensor, "type", type_)
-    replace(torch, "set_default_tensor_type", set_default_tensor_type)
+    replace("torch:Tensor.type", type_)
+    replace("torch:set_default_tensor_type", set_default_tensor_type)
 
 
 def _as_cuda(device: Any) -> Any:
@@ -121,7 +122,7 @@ def install() -> None:
         # PyTorch reads a bare index as the accelerator's, which is rgpu, and then refuses it.
         return move(tensor, _as_cuda(device), *rest, **keywords)
 
-    replace(torch.Tensor, "cuda", cuda)
-    replace_by_caller(torch, "get_default_device", lambda: shown(default_device()))
-    show_is_cuda(torch.nn.utils.rnn.PackedSequence, lambda sequence: sequence.data.device)
+    replace("torch:Tensor.cuda", cuda)
+    replace_by_caller("torch:get_default_device", lambda: shown(default_device()))
+    show_is_cuda("torch.nn.utils.rnn:PackedSequence.is_cuda", lambda sequence: sequence.data.device)
     _install_types()

@@ -1,13 +1,12 @@
 """CUDA graphs for `torch.rgpu`. The core holds a capture, and the server makes the real graph."""
 
-import functools
 import itertools
 import types
-from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from outboard.device import session
 from outboard.device.api import devices, streams
 from outboard.device.core import Capture, core
 from outboard.device.session import failures
@@ -22,15 +21,6 @@ _HOST_ONLY = (
     *("debug_dump", "raw_cuda_graph", "raw_cuda_graph_exec", "get_graph_data"),
     *("begin_capture_to_if_node", "begin_capture_to_while_node", "get_currently_capturing_graph"),
 )
-# What the open capture's operations need to stay alive, beyond their tensors.
-needed_by_open_capture: list[object] = []
-
-
-def raise_not_capturable(activity: str) -> NoReturn:
-    raise Unsupported(
-        f"{activity} cannot be captured in a CUDA graph.",
-        "Do it before or after the capture, and pass values through tensors that stay in place.",
-    )
 
 
 def is_current_stream_capturing() -> bool:
@@ -68,12 +58,12 @@ class CUDAGraph:
         capture, self._open = self._open, None
         if capture is None:
             raise RuntimeError("capture_end() was called with no capture_begin() before it.")
-        self._needed = needed_by_open_capture.copy()
-        needed_by_open_capture.clear()
+        if opened := session.if_open():
+            self._needed, opened.needed_by_capture = opened.needed_by_capture, []
         reply = messages.decode_reply(capture.end(self._pool[1], is_abandoned))
         if isinstance(reply, messages.Done):
             self._captured = capture
-            core.doubt_memory()  # The graph has taken some for itself.
+            core.forget_what_fitted()  # The graph has taken some for itself.
         elif not is_abandoned:
             assert isinstance(reply, messages.NotCaptured)
             site = None if reply.step is None else capture.site_of(reply.step)
@@ -103,7 +93,7 @@ class CUDAGraph:
         """The server registers every generator."""
 
     def enable_debug_mode(self) -> None:
-        """It only matters to `debug_dump`, which raises."""
+        """Debug mode matters only to `debug_dump`, which raises."""
 
     def __getattr__(self, name: str) -> Any:
         if name in _HOST_ONLY or name.endswith(("_hook", "_callback")):
@@ -145,7 +135,7 @@ class graph:
             self._on_stream.__exit__()
 
 
-class _AcceleratorGraph(CUDAGraph):
+class AcceleratorGraph(CUDAGraph):
     """As `torch.accelerator.Graph`, which captures on the current stream."""
 
     def __init__(self, keep_graph: bool = False, *, pool: Pool | None = None, **_: str) -> None:
@@ -174,28 +164,3 @@ def make_graphed_callables(*arguments: Any, **keywords: Any) -> Any:
     code, defaults = _MAKE_GRAPHED.__code__, _MAKE_GRAPHED.__defaults__
     function = types.FunctionType(code, _MAKE_GRAPHED.__globals__ | names, None, defaults)
     return function(*arguments, **keywords)
-
-
-def _checking_capturable(check: Callable[[Any], None]) -> Callable[[Any], None]:
-    """PyTorch checks this only on its own devices. Adam's count of steps would be frozen."""
-
-    @functools.wraps(check)
-    def checked(optimizer: Any) -> None:
-        if torch.compiler.is_compiling() or not core.has_session():
-            check(optimizer)
-        elif core.is_capturing() and not all(g["capturable"] for g in optimizer.param_groups):
-            raise RuntimeError(
-                "Attempting CUDA graph capture of step() for an instance of "
-                f"{type(optimizer).__name__} but param_groups' capturable is False. Make it with "
-                "capturable=True."
-            )
-
-    return checked
-
-
-def install() -> None:
-    optimizer: Any = torch.optim.Optimizer
-    check = optimizer._accelerator_graph_capture_health_check
-    optimizer._accelerator_graph_capture_health_check = _checking_capturable(check)
-    if hasattr(torch.accelerator, "Graph"):
-        vars(torch.accelerator)["Graph"] = _AcceleratorGraph

@@ -65,7 +65,7 @@ def is_available() -> bool:
             _unavailable_with = attempt
             warnings.warn(f"rgpu is not available. {error}", stacklevel=2)
     opened = session.if_open()
-    return opened is not None and not opened.link.has_ended()
+    return opened is not None and not opened.server.link.has_ended()
 
 
 def is_initialized() -> bool:

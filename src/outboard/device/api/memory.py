@@ -30,7 +30,7 @@ def memory_figures(action: Action, index: int) -> dict[str, int]:
     if action == "reset_peak":
         core.reset_peak_bytes(index)
     elif action == "empty_cache":
-        core.doubt_memory()  # A neighbour may now take what was given back.
+        core.forget_what_fitted()  # A neighbour may now take what was given back.
     if (stats := _use(action, index).stats) is not None:
         return stats
     counts = dict(zip(("current", "peak"), core.live_bytes(index), strict=True))

@@ -19,7 +19,7 @@ _SYNC_DEBUG_MODES = ("default", "warn", "error")
 
 
 def ask(name: str, device: DeviceLike = None, number: int | None = None) -> Any:
-    return session.ask(messages.Housekeeping(name, number, index_of(device)))
+    return session.ask(messages.CudaCall(name, number, index_of(device)))
 
 
 def _answered_by_the_server(name: str) -> Callable[..., Any]:
@@ -33,7 +33,7 @@ def set_per_process_memory_fraction(fraction: float, device: DeviceLike = None) 
     if not 0 <= fraction <= 1:
         raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
     session.ask(messages.LimitMemory(float(fraction), index_of(device)))
-    core.doubt_memory()
+    core.forget_what_fitted()
 
 
 def get_per_process_memory_fraction(device: DeviceLike = None) -> float:

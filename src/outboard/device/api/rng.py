@@ -8,11 +8,11 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from outboard.device import session
 from outboard.device.api.devices import DeviceLike, device_count, index_of
 from outboard.device.core import Snapshot, core
+from outboard.pytorch import internals
 from outboard.wire.plans import MAX_DEVICES
 
 
@@ -25,7 +25,7 @@ class LazyState(torch.Tensor):
     def __torch_function__(
         cls, function: Any, types: Any, arguments: Any = (), keywords: Any = None
     ) -> Any:
-        for leaf in tree_leaves((arguments, keywords)):
+        for leaf in internals.tree_leaves((arguments, keywords)):
             fill_state(leaf)
         return function(*arguments, **keywords or {})
 
@@ -43,7 +43,7 @@ def fill_state(state: Any) -> None:
 def get_rng_state(device: DeviceLike = None) -> torch.Tensor:
     generator = core.default_generator(index_of(device))
     size = session.current().device.generator_state_bytes
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+    with internals.without_torch_function(), internals.without_torch_dispatch():
         state = torch.Tensor._make_subclass(LazyState, torch.zeros(size, dtype=torch.uint8))
     core.withhold_bytes(state)
     state.snapshot = core.Snapshot(generator)

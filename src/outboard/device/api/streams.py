@@ -7,6 +7,7 @@ import torch
 from outboard.device.api.devices import DeviceLike, index_of
 from outboard.device.core import core
 from outboard.errors import Unsupported
+from outboard.pytorch import internals
 
 
 class _AnyEvent(type):
@@ -30,7 +31,7 @@ class Event(metaclass=_AnyEvent):
                 "Use multiprocessing's own Event.",
             )
         if torch.compiler.is_compiling():  # A graph can only use an event that was made outside.
-            torch._dynamo.graph_break()
+            internals.graph_break()
         return torch.Event("rgpu", enable_timing=enable_timing)
 
 
@@ -48,12 +49,12 @@ class Stream(torch.Stream):
 
     @property
     def cuda_stream(self) -> int:
-        """It tells streams apart, and is 0 for the default one. It is not an address."""
+        """A number that tells streams apart, and is 0 for the default stream. It is no address."""
         return self.stream_id
 
 
 def _with_id(stream_id: int, index: int) -> Stream:
-    kind = int(torch._C._autograd.DeviceType.PrivateUse1)  # type: ignore[call-overload]
+    kind = int(internals.DeviceType.PrivateUse1)  # type: ignore[call-overload]
     return Stream(stream_id=stream_id, device_index=index, device_type=kind)
 
 

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from outboard.device.compiling import convolutions, dynamo
 from outboard.imports import when_imported
-from outboard.wire.graphs import How
+from outboard.pytorch import internals, patching
+from outboard.wire.graphs import CompileOptions
 
 COMPILERS = ("inductor", "eager")
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
@@ -32,36 +32,34 @@ def compile_backend(mode: str | None = None, compiler: str = "inductor") -> Call
 @functools.cache  # Dynamo compiles again for a backend that is not the one it had.
 def _backend(compiler: str, usual_mode: str | None) -> Callable[..., Any]:
     def rgpu(module: Any, examples: Any, mode: Any = None, options: Any = None, **_: Any) -> Any:
-        from torch._inductor import list_mode_options
 
         from outboard.device.compiling.tracing import compile_graph
 
-        config = list_mode_options(mode or usual_mode or "default") | (options or {})
+        config = internals.list_mode_options(mode or usual_mode or "default") | (options or {})
         chosen: Any = (
             "max-autotune" if compiler == "inductor" and config.get("max_autotune") else compiler
         )
-        return compile_graph(module, examples, How(chosen, bool(config.get("triton.cudagraphs"))))
+        return compile_graph(
+            module, examples, CompileOptions(chosen, bool(config.get("triton.cudagraphs")))
+        )
 
     return rgpu
 
 
 def _uses_device(module: torch.fx.GraphModule) -> bool:
-    values = tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
+    values = internals.tree_leaves([node.meta.get("example_value") for node in module.graph.nodes])
     return any(torch.is_tensor(value) and value.device.type == "rgpu" for value in values)
 
 
 def install() -> None:
     convolutions.install()
-    when_imported("torch._dynamo", dynamo.install)
-    when_imported(
-        "torch._dynamo", lambda: torch._dynamo.register_backend(compile_backend(), "rgpu")
-    )
-    default_backend: Any = torch._TorchCompileInductorWrapper
-    compile_here = default_backend.__call__
+    when_imported(internals.DYNAMO, dynamo.install)
+    when_imported(internals.DYNAMO, lambda: internals.register_backend(compile_backend(), "rgpu"))
+    compile_here = patching.original("torch:_TorchCompileInductorWrapper.__call__")
 
     def compile_where_it_runs(self: Any, module: Any, examples: Any, **options: Any) -> Any:
         if not _uses_device(module):
             return compile_here(self, module, examples, **options)
         return compile_backend()(module, examples, options=self.config)
 
-    default_backend.__call__ = compile_where_it_runs
+    patching.put("torch:_TorchCompileInductorWrapper.__call__", compile_where_it_runs)

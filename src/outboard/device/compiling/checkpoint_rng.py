@@ -6,14 +6,13 @@ PyTorch's own wrappers for them know only its own devices. Ours run here, betwee
 from typing import Any
 
 import torch
-from torch._prims import rng_prims
-from torch.utils._pytree import tree_leaves
 
 from outboard.device.api import rng
+from outboard.pytorch import internals
 
 
 def _device_of(arguments: Any, keywords: Any) -> Any:
-    tensors = filter(torch.is_tensor, tree_leaves(arguments))
+    tensors = filter(torch.is_tensor, internals.tree_leaves(arguments))
     device = keywords.get("device") or next(tensors).device
     return None if device.type == "cpu" else device
 
@@ -21,12 +20,12 @@ def _device_of(arguments: Any, keywords: Any) -> Any:
 def run_and_save_state(op: Any, *arguments: Any, **keywords: Any) -> Any:
     if device := _device_of(arguments, keywords):
         return rng.get_rng_state(device), op(*arguments, **keywords)
-    return rng_prims.run_and_save_rng_state(op, *arguments, **keywords)
+    return internals.rng_prims.run_and_save_rng_state(op, *arguments, **keywords)
 
 
 def run_with_state(state: torch.Tensor, op: Any, *arguments: Any, **keywords: Any) -> Any:
     if not (device := _device_of(arguments, keywords)):
-        return rng_prims.run_with_rng_state(state, op, *arguments, **keywords)
+        return internals.rng_prims.run_with_rng_state(state, op, *arguments, **keywords)
     present = rng.get_rng_state(device)
     rng.set_rng_state(state, device)
     try:
@@ -37,8 +36,8 @@ def run_with_state(state: torch.Tensor, op: Any, *arguments: Any, **keywords: An
 
 def use_ours(module: torch.fx.GraphModule) -> None:
     ours = {
-        rng_prims.run_and_save_rng_state: run_and_save_state,
-        rng_prims.run_with_rng_state: run_with_state,
+        internals.rng_prims.run_and_save_rng_state: run_and_save_state,
+        internals.rng_prims.run_with_rng_state: run_with_state,
     }
     for node in module.graph.nodes:
         node.target = ours.get(node.target, node.target)

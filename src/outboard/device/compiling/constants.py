@@ -7,10 +7,9 @@ import functools
 from collections.abc import Callable
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.utils._python_dispatch import _disable_current_modes
 
 from outboard.device import session
+from outboard.pytorch import internals
 
 
 def carry_over(module: torch.fx.GraphModule) -> None:
@@ -26,7 +25,7 @@ def carry_over(module: torch.fx.GraphModule) -> None:
 
 
 def _in_each_session(tensor: torch.Tensor, name: str) -> Callable[[], torch.Tensor]:
-    with unset_fake_temporarily(), _disable_current_modes():
+    with internals.unset_fake_temporarily(), internals.without_modes():
         on_host, device, owner = tensor.cpu(), tensor.device, session.current()
 
     def constant() -> torch.Tensor:

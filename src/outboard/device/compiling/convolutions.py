@@ -7,16 +7,17 @@ convolution in channels-last would then be copied to that layout and back.
 from typing import Any
 
 import torch
-from torch._prims_common import suggest_memory_format
+
+from outboard.pytorch import internals, patching
 
 
 def install() -> None:
-    native: Any = torch._C._conv_determine_backend_memory_format
+    native = patching.original("torch._C:_conv_determine_backend_memory_format")
 
     def memory_format(x: torch.Tensor, weight: torch.Tensor, backend: Any) -> Any:
         if x.device.type != "rgpu":
             return native(x, weight, backend)
-        formats = (suggest_memory_format(tensor) for tensor in (x, weight))
+        formats = (internals.suggest_memory_format(tensor) for tensor in (x, weight))
         return next((f for f in formats if f != torch.contiguous_format), torch.contiguous_format)
 
-    vars(torch._C)["_conv_determine_backend_memory_format"] = memory_format
+    patching.put("torch._C:_conv_determine_backend_memory_format", memory_format)

@@ -5,13 +5,13 @@ from typing import Any, cast
 
 import torch
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
 from outboard.device import session
 from outboard.device.compiling.symbols import SYMBOLIC
 from outboard.device.core import core
 from outboard.device.planning.encode_call import Unsendable, describe_call
 from outboard.device.planning.traits import traits_of
+from outboard.pytorch import internals
 from outboard.wire import graphs
 
 aten = torch.ops.aten
@@ -27,7 +27,7 @@ def example_of(node: Node) -> Any:
 
 
 def op_of(node: Node) -> Any:
-    return node.target if isinstance(node.target, torch._ops.OpOverload) else None
+    return node.target if isinstance(node.target, internals.OpOverload) else None
 
 
 def source_of(node: Node) -> Node:
@@ -54,9 +54,9 @@ def is_view(node: Node) -> bool:
     return bool(op and (op.is_view or op is aten._unsafe_view.default) and device_for(node))
 
 
-def is_note(node: Node) -> bool:
+def is_auxiliary(node: Node) -> bool:
     op = op_of(source_of(node)) if is_pick(node) else None
-    first = op and traits_of(op.name()).first_note
+    first = op and traits_of(op.name()).first_auxiliary
     return bool(first and cast(int, node.args[1]) >= first)
 
 
@@ -73,9 +73,11 @@ def device_for(node: Node) -> torch.device | None:
     ):
         return None
     tensors = [value for value in inputs if torch.is_tensor(value) and not _is_host_scalar(value)]
-    tensors += filter(torch.is_tensor, tree_leaves(example_of(node)))
+    tensors += filter(torch.is_tensor, internals.tree_leaves(example_of(node)))
     devices = {tensor.device for tensor in tensors}
-    named = [v for v in tree_leaves((node.args, node.kwargs)) if isinstance(v, torch.device)]
+    named = [
+        v for v in internals.tree_leaves((node.args, node.kwargs)) if isinstance(v, torch.device)
+    ]
     if {core.translate(device).type for device in (*devices, *named)} != {"rgpu"} or len(
         devices
     ) != 1:

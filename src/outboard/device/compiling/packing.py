@@ -10,7 +10,7 @@ from outboard.device.compiling import nodes
 from outboard.device.compiling.segments import Segment, Shape
 from outboard.device.compiling.symbols import Symbols, formula_of
 from outboard.device.planning.encode_call import describe_call
-from outboard.device.planning.layouts import DTYPE_NUMBERS, hint_of
+from outboard.pytorch.layouts import DTYPE_NUMBERS, hint_of
 from outboard.wire import graphs, plans
 
 
@@ -21,7 +21,9 @@ class Packed(NamedTuple):
     results: list[Node]
 
 
-def pack(members: dict[Node, None], symbols: Symbols, how: graphs.How) -> Packed:
+def pack(
+    members: dict[Node, None], symbols: Symbols, compile_options: graphs.CompileOptions
+) -> Packed:
     steps: dict[Node, None] = {}  # The members, with the views that they need, in order.
     outside: dict[Node, None] = {}
 
@@ -48,7 +50,7 @@ def pack(members: dict[Node, None], symbols: Symbols, how: graphs.How) -> Packed
     values: dict[Any, Any] = {node: graphs.Plain(nodes.example_of(node)) for node in numbers}
     values |= {node: graphs.Ref(n) for n, node in enumerate([*parameters, *steps])}
 
-    results = sorted(_needed_outside(members), key=nodes.is_note)
+    results = sorted(_needed_outside(members), key=nodes.is_auxiliary)
     shapes, orders = zip(*map(_shape_of, results), strict=True) if results else ((), ())
     graph = graphs.Graph(
         len(parameters),
@@ -59,10 +61,10 @@ def pack(members: dict[Node, None], symbols: Symbols, how: graphs.How) -> Packed
             for node in steps
         ),
         tuple(
-            graphs.Result(values[node], None if nodes.is_note(node) else order)
+            graphs.Result(values[node], None if nodes.is_auxiliary(node) else order)
             for node, order in zip(results, orders, strict=True)
         ),
-        how,
+        compile_options,
     )
     whole, real = ([formula_of(nodes.example_of(n)) for n in part] for part in (integers, reals))
     return Packed(Segment(graph, symbols, whole, real, shapes), inputs, written, results)

@@ -11,10 +11,8 @@ import msgspec
 import torch
 
 from outboard.device import session
-from outboard.device.api import cuda_graphs
 from outboard.device.compiling.symbols import Symbols
 from outboard.device.core import core
-from outboard.device.session import stats
 from outboard.wire import graphs, messages, plans
 
 MAX_REMEMBERED_SIZES = 1024
@@ -22,8 +20,6 @@ _COMPILED_PLANS = 2  # The server compiles for the first sizes, and again for th
 
 _numbers = itertools.count()
 _living: "weakref.WeakValueDictionary[int, Segment]" = weakref.WeakValueDictionary()
-_defined: set[int] = set()  # In this session.
-session.on_connect.append(lambda _: _defined.clear())
 
 
 class Shape(NamedTuple):
@@ -67,10 +63,10 @@ class Segment:
     def run(self, values: tuple[int, ...], inputs: Any, written: Any) -> Any:
         results = self._operation(self.number, inputs, written, *self._numbers_for(values))
         if core.is_capturing():
-            cuda_graphs.needed_by_open_capture.append(self)
+            session.current().needed_by_capture.append(self)
         elif self.may_compile:
             self.may_compile = False
-            _hear_of_compiling()
+            _fetch_compile_report()
         return results
 
     def layouts_for(self, values: Sequence[int]) -> tuple[plans.Layout, ...]:
@@ -86,25 +82,29 @@ def plan(operation: plans.Operation) -> tuple[plans.Operation, tuple[plans.Outpu
     number, _, _, integers, _ = operation.arguments
     assert isinstance(number, plans.Constant) and isinstance(integers, plans.Constant)
     segment = _living[number.value]
-    if segment.number not in _defined:
+    defined = session.current().server.defined_graphs
+    if segment.number not in defined:
         session.send(messages.DefineGraph(segment.number, segment.graph))
-        _defined.add(segment.number)
+        defined.add(segment.number)
     segment.plans += 1
-    segment.may_compile = segment.graph.how.compiler != "eager" and segment.plans <= _COMPILED_PLANS
-    first_note = sum(result.order is not None for result in segment.graph.results)
+    segment.may_compile = (
+        segment.graph.options.compiler != "eager" and segment.plans <= _COMPILED_PLANS
+    )
+    first_auxiliary = sum(result.order is not None for result in segment.graph.results)
     outputs = plans.Tensors(segment.layouts_for(integers.value))
-    return msgspec.structs.replace(operation, first_note=first_note), (outputs,)
+    return msgspec.structs.replace(operation, first_auxiliary=first_auxiliary), (outputs,)
 
 
 def _drop(number: int) -> None:
-    _defined.discard(number)
+    if opened := session.if_open():
+        opened.server.defined_graphs.discard(number)
     core.drop_graph(number)
 
 
-def _hear_of_compiling() -> None:
+def _fetch_compile_report() -> None:
     report = session.request(messages.ReportCompiling())
     assert isinstance(report, messages.Compiling)
-    stats.note_compiling(report.seconds)
+    session.current().server.compile_seconds = report.seconds
     if report.problem:
         warnings.warn(
             "The server runs a graph uncompiled, because Inductor failed there. It needs a C and "

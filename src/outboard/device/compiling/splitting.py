@@ -16,12 +16,12 @@ from outboard.device.compiling import nodes
 from outboard.device.compiling.packing import pack
 from outboard.device.compiling.segments import MAX_REMEMBERED_SIZES
 from outboard.device.compiling.symbols import Symbols, formula_of
-from outboard.wire.graphs import How
+from outboard.wire.graphs import CompileOptions
 
 aten = torch.ops.aten
 
 
-def split(module: GraphModule, how: How) -> Callable[..., Any]:
+def split(module: GraphModule, compile_options: CompileOptions) -> Callable[..., Any]:
     graph = module.graph
     symbols = Symbols([nodes.example_of(node) for node in graph.find_nodes(op="placeholder")])
     # Tracing leaves one kind of mutation, the final copy into an input, unless the program changes
@@ -30,12 +30,12 @@ def split(module: GraphModule, how: How) -> Callable[..., Any]:
         is_irregular = nodes.mutates(node) and node.target is not aten.copy_.default
         if is_irregular or not symbols.decide(nodes.example_of(node)):
             return module.forward
-    return _Splitter(symbols, how).split(module)
+    return _Splitter(symbols, compile_options).split(module)
 
 
 class _Splitter:
-    def __init__(self, symbols: Symbols, how: How) -> None:
-        self._symbols, self._how = symbols, how
+    def __init__(self, symbols: Symbols, compile_options: CompileOptions) -> None:
+        self._symbols, self._compile_options = symbols, compile_options
         self._graph = torch.fx.Graph()
         self._here: dict[Node, Any] = {}  # What each traced node is in our graph.
         self._members: dict[Node, None] = {}  # Of the segment that is still open.
@@ -80,7 +80,7 @@ class _Splitter:
         members, self._members = self._members, {}
         if not members:
             return
-        segment, inputs, written, results = pack(members, self._symbols, self._how)
+        segment, inputs, written, results = pack(members, self._symbols, self._compile_options)
         anchor = functools.partial(torch.empty, 0, device=self._device)
         operands = [self._call(anchor) if node is None else self._fetch(node) for node in inputs]
         returned = self._call(segment.run, self._sizes, operands, [*map(self._fetch, written)])

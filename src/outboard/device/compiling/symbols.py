@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
+
+from outboard.pytorch import internals
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
@@ -40,7 +41,7 @@ class Symbols:
 
     def decide(self, example: Any) -> bool:
         """Whether the inputs' sizes decide this value's. Those that depend on data do not."""
-        numbers = (n for leaf in tree_leaves(example) for n in _numbers_of(leaf))
+        numbers = (n for leaf in internals.tree_leaves(example) for n in _numbers_of(leaf))
         free = (formula_of(n).free_symbols for n in numbers if isinstance(n, SYMBOLIC))
         return all(symbols.issubset(self._symbols) for symbols in free)
 

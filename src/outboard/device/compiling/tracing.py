@@ -5,34 +5,32 @@ import warnings
 from typing import Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import RestartAnalysis, SkipFrame
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from outboard.device.compiling import checkpoint_rng, constants
 from outboard.device.compiling.splitting import split
 from outboard.errors import OutboardError
-from outboard.wire.graphs import How
+from outboard.pytorch import internals
+from outboard.wire.graphs import CompileOptions
 
 
-def compile_graph(module: torch.fx.GraphModule, examples: Any, how: How) -> Any:
+def compile_graph(
+    module: torch.fx.GraphModule, examples: Any, compile_options: CompileOptions
+) -> Any:
     def ship(traced: torch.fx.GraphModule, _: Any) -> Any:
         checkpoint_rng.use_ours(traced)
         constants.carry_over(traced)
-        return make_boxed_func(split(traced, how))
+        return internals.make_boxed_func(split(traced, compile_options))
 
     options: dict[str, Any] = {}
-    if how.compiler != "eager":
+    if compile_options.compiler != "eager":
         # As Inductor itself would: what to keep for backward depends on what it can fuse.
-        from torch._inductor.decomposition import select_decomp_table
 
-        partition = functools.partial(min_cut_rematerialization_partition, compiler="inductor")
-        options = {"decompositions": select_decomp_table(), "partition_fn": partition}
-    trace = aot_autograd(fw_compiler=ship, keep_inference_input_mutations=True, **options)
+        partition = functools.partial(internals.min_cut_partition, compiler="inductor")
+        options = {"decompositions": internals.select_decomp_table(), "partition_fn": partition}
+    trace = internals.aot_autograd(fw_compiler=ship, keep_inference_input_mutations=True, **options)
     try:
         return trace(module, examples)
-    except (RestartAnalysis, SkipFrame, OutboardError):
+    except (internals.RestartAnalysis, internals.SkipFrame, OutboardError):
         raise
     except Exception as error:  # Parts of PyTorch's tracing know only its own devices.
         reason = str(error).strip().partition("\n")[0]

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 
 from outboard.device import session
-from outboard.device.planning.layouts import META, hint_of, layout_of
+from outboard.pytorch import internals
+from outboard.pytorch.layouts import META, hint_of, layout_of
 from outboard.wire import messages
 
 _HEAD_ALIGNMENT = 8
@@ -47,7 +48,7 @@ def attention_examples(traced: Sequence[torch.Tensor | None]) -> list[torch.Tens
         offset = hint_of(tensor.storage_offset())
         if None in (*sizes, *strides, offset):
             return []
-        with torch._C._DisableTorchDispatch():
+        with internals.without_torch_dispatch():
             example = torch.empty(0, dtype=tensor.dtype, device=META)
             examples.append(example.set_(example.untyped_storage(), offset, sizes, strides))
     return examples

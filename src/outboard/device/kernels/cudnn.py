@@ -1,15 +1,14 @@
 """Send batch norm and RNNs to cuDNN, as PyTorch does for a CUDA tensor but not for ours."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import is_fake
 
 from outboard.device import session
 from outboard.device.core import core
-from outboard.device.patches.autocast import lowered
-from outboard.device.planning.layouts import DTYPE_NUMBERS, DTYPES, layout_of
+from outboard.pytorch import internals
+from outboard.pytorch.layouts import DTYPE_NUMBERS, DTYPES, layout_of
 from outboard.wire import messages
 
 aten = torch.ops.aten
@@ -19,18 +18,17 @@ RNN_MODES = {"rnn_relu": 0, "rnn_tanh": 1, "lstm": 2, "gru": 3}  # cudnnRNNMode_
 # cuDNN refuses larger batches, in evaluation and in training.
 _BATCH_LIMITS = (65535, 880801)
 
-_batch_norm_choices: dict[Hashable, bool] = {}
-_rnn_dtypes: dict[messages.ChooseRnn, torch.dtype | None] = {}
-_dropout_states: dict[torch.device, tuple[int, Tensor]] = {}  # With the generator's restarts.
-session.on_connect.append(lambda _: _rnn_dtypes.clear())
-session.on_connect.append(lambda _: _batch_norm_choices.clear())
-session.on_connect.append(lambda _: _dropout_states.clear())
+
+def lowered(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Cast a tensor, if autocast would."""
+    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
+    return tensor.to(dtype) if is_eligible else tensor
 
 
 def _is_real(tensor: Tensor) -> bool:
     """The server cannot be asked about fake tensors, and has no use for empty ones."""
-    is_subclass = torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
-    return not (is_subclass and is_fake(tensor)) and tensor.numel() > 0
+    is_subclass = internals.dispatch_keys_of(tensor).has(internals.DispatchKey.Python)
+    return not (is_subclass and internals.is_fake(tensor)) and tensor.numel() > 0
 
 
 def batch_norm(
@@ -64,18 +62,19 @@ def _cudnn_takes(x: Tensor, vectors: Sequence[Tensor | None], training: bool, ep
     kind = (
         (x.dtype, x.dim(), x.size(0) <= _BATCH_LIMITS[training], x.numel() < 2**31 - 1),
         tuple(None if vector is None else vector.dtype for vector in vectors),
-        (training, eps >= 0, eps >= 1e-5, torch._C._get_cudnn_enabled()),
+        (training, eps >= 0, eps >= 1e-5, internals.is_cudnn_enabled()),
     )
-    if kind not in _batch_norm_choices:
+    choices = session.current().batch_norm_choices
+    if kind not in choices:
         layouts = tuple(None if t is None else layout_of(t) for t in (x, *vectors))
-        _batch_norm_choices[kind] = session.ask(messages.ChooseBatchNorm(layouts, training, eps))
-    return _batch_norm_choices[kind]
+        choices[kind] = session.ask(messages.ChooseBatchNorm(layouts, training, eps))
+    return choices[kind]
 
 
 def rnn(cell: str, overload: str, *arguments: Any) -> Any:
     """Run `aten::<cell>.input`, or `.data` for packed sequences."""
     x = arguments[0]
-    may_use_cudnn = _is_real(x) and x.is_floating_point() and torch._C._get_cudnn_enabled()
+    may_use_cudnn = _is_real(x) and x.is_floating_point() and internals.is_cudnn_enabled()
     if not (may_use_cudnn and (dtype := _rnn_dtype(x))):
         return getattr(getattr(aten, cell), overload).decompose(*arguments)
     if overload == "data":
@@ -105,18 +104,19 @@ def _rnn_dtype(x: Tensor) -> torch.dtype | None:
     is_cast = torch.is_autocast_enabled("rgpu")
     autocast_dtype = DTYPE_NUMBERS[torch.get_autocast_dtype("rgpu")] if is_cast else None
     question = messages.ChooseRnn(DTYPE_NUMBERS[x.dtype], autocast_dtype, x.device.index)
-    if question not in _rnn_dtypes:
-        _rnn_dtypes[question] = DTYPES.get(session.ask(question))
-    return _rnn_dtypes[question]
+    answers = session.current().rnn_dtypes
+    if question not in answers:
+        answers[question] = DTYPES.get(session.ask(question))
+    return answers[question]
 
 
 def _dropout_state(dropout: float, device: torch.device) -> Tensor:
     """cuDNN keeps its own random state. As on CUDA, a seeding or a restore draws it again."""
-    restarts = core.generator_restarts(device.index)
-    if device not in _dropout_states or _dropout_states[device][0] != restarts:
+    restarts, states = core.generator_restarts(device.index), session.current().dropout_states
+    if device not in states or states[device][0] != restarts:
         seed = torch.empty((), dtype=torch.int64, device=device).random_().item()
         state = aten._cudnn_init_dropout_state.default(
             dropout, True, seed, dtype=torch.uint8, device=device
         )
-        _dropout_states[device] = restarts, state
-    return _dropout_states[device][1]
+        states[device] = restarts, state
+    return states[device][1]

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from outboard.pytorch import internals
+
 NAMES = ("max", "min", "median", "nanmedian")
 
 
@@ -28,28 +30,28 @@ class _Extreme(torch.autograd.Function):
 
 @functools.cache
 def _function_for(op: Any) -> Any:
-    """Its node is then a MaxBackward or the like, as PyTorch's own is."""
+    """Name the class so that its autograd node is MaxBackward or the like, as in PyTorch."""
     return type(op.overloadpacket.__name__.title(), (_Extreme,), {})
 
 
 def _unrecorded(op: Any, x: torch.Tensor) -> Any:
     """The profiler has recorded this call already."""
-    is_recording = torch.autograd._profiler_enabled()
+    is_recording = internals.is_profiling()
     if is_recording:
-        torch.autograd._enable_record_function(False)
+        internals.enable_record_function(False)
     try:
         return _function_for(op).apply(op, x)
     finally:
         if is_recording:
-            torch.autograd._enable_record_function(True)
+            internals.enable_record_function(True)
 
 
 def reduce(op: Any, native: Any, keys: Any, x: torch.Tensor) -> Any:
     """`native` is PyTorch's own kernel for autograd, which serves transforms and tracing."""
     is_plain = not (
-        torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-        or keys.has(torch._C.DispatchKey.Python)
+        internals.are_transforms_active()
+        or internals.tracing_state()
+        or keys.has(internals.DispatchKey.Python)
         or forward_ad._current_level >= 0
     )
     if is_plain and x.requires_grad and torch.is_grad_enabled():

@@ -9,6 +9,7 @@ import torch
 
 from outboard.device.core import core
 from outboard.device.kernels import attention, cudnn, rnn_cells
+from outboard.pytorch import internals
 from outboard.wire.handshake import DeviceFacts
 
 _FOURIER = [
@@ -21,7 +22,7 @@ _WIDER = {
 }
 
 _library: torch.library.Library | None = None
-_routed_for: DeviceFacts | None = None
+_registered_for: DeviceFacts | None = None
 
 
 def _fourier(op: Any, x: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
@@ -51,11 +52,11 @@ def _overrides(device: DeviceFacts) -> dict[str, Callable[..., Any]]:
     return overrides
 
 
-def route_for(device: DeviceFacts) -> None:
-    global _library, _routed_for
-    if device == _routed_for:
+def register_for(device: DeviceFacts) -> None:
+    global _library, _registered_for
+    if device == _registered_for:
         return
-    previous, _library, _routed_for = _library, torch.library.Library("aten", "IMPL"), None
+    previous, _library, _registered_for = _library, torch.library.Library("aten", "IMPL"), None
     if previous is not None:
         previous._destroy()
     with warnings.catch_warnings():
@@ -65,12 +66,10 @@ def route_for(device: DeviceFacts) -> None:
             # for inference mode.
             for key in ("AutogradPrivateUse1", "PrivateUse1"):
                 _library.impl(name, kernel, key)
-    composites = set(
-        torch._C._dispatch_get_registrations_for_dispatch_key("CompositeImplicitAutograd")
-    )
+    composites = set(internals.operations_with_kernel("CompositeImplicitAutograd"))
     for name in (*composites.intersection(device.fused), *device.imported):
         # A custom one may be defined later. Its default kernel would run on this machine.
-        is_known = torch._C._dispatch_has_kernel(name)
-        if not (is_known and torch._C._dispatch_has_kernel_for_dispatch_key(name, "PrivateUse1")):
+        is_known = internals.has_kernel(name)
+        if not (is_known and internals.has_kernel_for(name, "PrivateUse1")):
             core.register_operation(name, name in device.imported)
-    _routed_for = device
+    _registered_for = device

@@ -7,9 +7,9 @@ the batch stays padded, and carries its mask to the kernels that mix positions.
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from outboard.errors import Unsupported
+from outboard.pytorch import internals
 
 aten = torch.ops.aten
 _KEY_PADDING = 1  # A mask_type.
@@ -30,7 +30,7 @@ class Padded(torch.Tensor):
     is_padding: torch.Tensor
 
     # A layer leaves its fast path for a tensor that has this.
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = internals.disabled_torch_function  # type: ignore[assignment]
 
     def __new__(cls, dense: torch.Tensor, is_padding: torch.Tensor) -> "Padded":
         made = cls._make_wrapper_subclass(
@@ -44,8 +44,12 @@ class Padded(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        is_padding = next(t for t in tree_leaves((args, kwargs)) if type(t) is cls).is_padding
-        args, kwargs = tree_map_only(cls, lambda tensor: tensor.dense, (args, kwargs or {}))
+        is_padding = next(
+            t for t in internals.tree_leaves((args, kwargs)) if type(t) is cls
+        ).is_padding
+        args, kwargs = internals.tree_map_only(
+            cls, lambda tensor: tensor.dense, (args, kwargs or {})
+        )
         if op is aten.to_padded_tensor.default:
             return args[0].masked_fill(is_padding.to(args[0].device).unsqueeze(-1), args[1])
         if (position := _MASK_POSITIONS.get(op)) is not None:
@@ -65,7 +69,7 @@ class Padded(torch.Tensor):
 
 def from_mask(batch: torch.Tensor, is_token: torch.Tensor, mask_check: bool = True) -> Padded:
     """Each row keeps as many of its first positions as its mask has tokens."""
-    if mask_check and not torch._nested_tensor_from_mask_left_aligned(batch, is_token):
+    if mask_check and not internals.is_left_aligned(batch, is_token):
         raise RuntimeError("Mask must be left-aligned without gaps")
     positions = torch.arange(batch.size(1), device=batch.device)
     is_padding = positions >= is_token.sum(1, keepdim=True)

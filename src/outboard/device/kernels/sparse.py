@@ -9,15 +9,17 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from outboard.device.api import devices
 from outboard.device.planning.encode_call import describe_call
 from outboard.device.planning.traits import traits_of
 from outboard.errors import RemoteError, Unsupported
+from outboard.pytorch import internals
+from outboard.pytorch.layouts import describe_sparse, sparse_tensor
 from outboard.wire import graphs, messages
+from outboard.wire.own_operations import SPARSE
 
-Key = torch._C.DispatchKey
+Key = internals.DispatchKey
 # The CPU's kernels for these only arrange the parts, or call dense operations on them.
 _ARRANGE = {
     *("_sparse_coo_tensor_with_dims", "_sparse_coo_tensor_with_dims_and_tensors"),
@@ -38,9 +40,9 @@ _OUTCOME = messages.decoder(graphs.SparseOutcome)
 
 def kernels() -> Iterator[tuple[str, Any, str]]:
     """Yield an operation's name, its kernel, and the dispatch key to register that for."""
-    registered_for = torch._C._dispatch_get_registrations_for_dispatch_key
+    registered_for = internals.operations_with_kernel
     for family in ("Sparse", "SparseCsr"):
-        host_keys = torch._C.DispatchKeySet(getattr(Key, f"{family}CPU"))
+        host_keys = internals.DispatchKeySet(getattr(Key, f"{family}CPU"))
         for name in registered_for(f"{family}CPU"):
             if not name.startswith("aten::"):
                 continue
@@ -55,7 +57,7 @@ def kernels() -> Iterator[tuple[str, Any, str]]:
     for name in _FROM_DENSE:
         yield name, functools.partial(_send, f"aten::{name}"), "PrivateUse1"
     name = "aten::_embedding_bag_backward"  # It only chooses between a dense and a sparse kernel.
-    yield name, functools.partial(_arrange, name, torch._C.DispatchKeySet(Key.CPU)), "PrivateUse1"
+    yield name, functools.partial(_arrange, name, internals.DispatchKeySet(Key.CPU)), "PrivateUse1"
 
 
 def _arrange(name: str, host_keys: Any, /, *arguments: Any, **keywords: Any) -> Any:
@@ -80,7 +82,7 @@ def _add_in_place(target: torch.Tensor, other: Any, *, alpha: Any = 1) -> Any:
 
 
 def _reduce_backward(*arguments: Any) -> Any:
-    """The forward notes each maximum's place only under autograd, which the server never has."""
+    """The forward saves each maximum's place only under autograd, which the server never has."""
     if arguments[3] not in ("sum", "mean"):
         raise Unsupported(
             f"rgpu has no gradient for torch.sparse.mm with reduce={arguments[3]!r}.",
@@ -93,9 +95,11 @@ def _send(name: str, /, *arguments: Any, **keywords: Any) -> Any:
     traits = traits_of(name)
     declared = traits.schema.arguments
     given = [*arguments, *(keywords.get(a.name) for a in declared[len(arguments) :])]
-    changed = [t for t in tree_leaves([given[n] for n in traits.writes]) if torch.is_tensor(t)]
-    # Those that are written come last, as the server numbers them.
-    tensors = {id(t): t for t in tree_leaves(given) if torch.is_tensor(t)}
+    changed = [
+        t for t in internals.tree_leaves([given[n] for n in traits.writes]) if torch.is_tensor(t)
+    ]
+    # Written tensors come last, as the server numbers them.
+    tensors = {id(t): t for t in internals.tree_leaves(given) if torch.is_tensor(t)}
     read = [t for t in tensors.values() if not any(t is other for other in changed)]
     operands: list[torch.Tensor] = []
     described = {id(tensor): _describe(tensor, operands) for tensor in read}
@@ -108,7 +112,9 @@ def _send(name: str, /, *arguments: Any, **keywords: Any) -> Any:
             call, operands[:first_written], operands[first_written:]
         )
     except RemoteError as error:
-        raise type(error)(str(error).replace(graphs.SPARSE_OPERATION, name, 1)) from None
+        if error.op == SPARSE.name:
+            error.op, error.args = name, (str(error).replace(SPARSE.title, name, 1),)
+        raise
     outcome = _OUTCOME.decode(bytes.fromhex(text))
     for position, value in outcome.replaced.items():
         _take_parts(given[position], _build(value, made))
@@ -123,10 +129,7 @@ def _describe(tensor: torch.Tensor, operands: list[torch.Tensor]) -> Any:
     if tensor.layout == torch.strided:
         operands.append(tensor)
         return graphs.Ref(len(operands) - 1)
-    layout = str(tensor.layout).removeprefix("torch.")
-    parts = (_describe(getattr(tensor, part)(), operands) for part in graphs.SPARSE_PARTS[layout])
-    is_coalesced = tensor.is_sparse and tensor.is_coalesced()
-    return graphs.Sparse(layout, tuple(tensor.shape), tuple(parts), is_coalesced)
+    return describe_sparse(tensor, lambda part: _describe(part, operands))
 
 
 def _build(value: graphs.Value, made: list[torch.Tensor]) -> Any:
@@ -136,17 +139,8 @@ def _build(value: graphs.Value, made: list[torch.Tensor]) -> Any:
         case graphs.Items():
             return [_build(item, made) for item in value.items]
         case graphs.Sparse():
-            parts: Any = [made[part.number] for part in value.parts]
-            options: Any = {
-                "size": value.sizes,
-                "device": parts[0].device,
-                "check_invariants": False,
-            }
-            if value.layout == "sparse_coo":
-                return torch.sparse_coo_tensor(*parts, is_coalesced=value.is_coalesced, **options)
-            return torch.sparse_compressed_tensor(
-                *parts, layout=getattr(torch, value.layout), **options
-            )
+            parts = [made[part.number] for part in value.parts]
+            return sparse_tensor(value, parts, parts[0].device)
     assert isinstance(value, graphs.Plain)
     return value.value
 

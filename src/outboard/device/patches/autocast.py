@@ -10,8 +10,10 @@ from typing import Any
 
 import torch
 
+from outboard.device.kernels.cudnn import lowered
 from outboard.device.planning.traits import traits_of
 from outboard.imports import when_imported
+from outboard.pytorch import internals, patching
 
 _set_enabled, _set_dtype = torch.set_autocast_enabled, torch.set_autocast_dtype
 # torchvision runs these in float32 on CUDA, and has no such kernels for our device.
@@ -23,7 +25,7 @@ _VISION_OPERATIONS = (
     "roi_align",
     "roi_pool",
 )
-_OUR_KEY = torch._C.DispatchKeySet(torch._C._dispatch_key_parse("AutocastPrivateUse1"))
+_OUR_KEY = internals.DispatchKeySet(internals.parse_dispatch_key("AutocastPrivateUse1"))
 _libraries: list[torch.library.Library] = []
 
 
@@ -38,12 +40,6 @@ def _mirrored(setter: Callable[..., None]) -> Callable[..., None]:
             _set_dtype(target, torch.get_autocast_dtype(source))
 
     return set_both
-
-
-def lowered(tensor: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Cast a tensor, if autocast would."""
-    is_eligible = tensor.is_floating_point() and tensor.dtype != torch.float64
-    return tensor.to(dtype) if is_eligible else tensor
 
 
 def _in_float32(op: Any, first: torch.Tensor, *others: Any) -> Any:
@@ -65,16 +61,16 @@ def _cover_torchvision() -> None:
 
 
 def _as_on_cuda(name: str, keys: Any, *arguments: Any, **keywords: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(_OUR_KEY):
-        if not torch._C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA"):
-            return traits_of(name).op(*arguments, **keywords)  # Its library has been destroyed.
+    with internals.excluding_keys(_OUR_KEY):
+        if not internals.has_kernel_for(name, "AutocastCUDA"):
+            return traits_of(name).op(*arguments, **keywords)  # The rule has been removed.
         rule = torch.library.get_kernel(traits_of(name).op, "AutocastCUDA")
         return rule.call_boxed(keys, *arguments, **keywords)
 
 
 def _follow_cudas_rules() -> None:
     """Give each custom operation that has a rule for CUDA the same one on our device."""
-    with_kernel = torch._C._dispatch_get_registrations_for_dispatch_key
+    with_kernel = internals.operations_with_kernel
     for name in set(with_kernel("AutocastCUDA")) - set(with_kernel("AutocastPrivateUse1")):
         namespace = name.partition("::")[0]
         if namespace not in ("aten", "torchvision"):
@@ -93,9 +89,9 @@ def _casting_ours_too(cast: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _cover_custom_operations() -> None:
-    for module in (torch.amp.autocast_mode, torch._library.custom_ops, torch.library):
-        vars(module)["_cast"] = _casting_ours_too(vars(module)["_cast"])
-    register = torch.library.Library.impl
+    for module in ("torch.amp.autocast_mode", "torch._library.custom_ops", "torch.library"):
+        patching.wrap(f"{module}:_cast", _casting_ours_too)
+    register = patching.original("torch.library:Library.impl")
 
     @functools.wraps(register)
     def impl(self: Any, op_name: Any, fn: Any, dispatch_key: str = "", **options: Any) -> None:
@@ -103,12 +99,12 @@ def _cover_custom_operations() -> None:
         if (dispatch_key or self.dispatch_key) in ("Autocast", "AutocastCUDA"):
             _follow_cudas_rules()
 
-    torch.library.Library.impl = impl  # type: ignore[method-assign]
+    patching.put("torch.library:Library.impl", impl)
     _follow_cudas_rules()
 
 
 def install() -> None:
     _cover_custom_operations()
     for name in ("set_autocast_enabled", "set_autocast_dtype", "set_autocast_gpu_dtype"):
-        setattr(torch, name, _mirrored(getattr(torch, name)))
+        patching.wrap(f"torch:{name}", _mirrored)
     when_imported("torchvision", _cover_torchvision)

@@ -7,9 +7,8 @@ an internal assertion (pytorch#161129).
 import functools
 from typing import Any
 
-import torch
-
 from outboard.errors import Unsupported
+from outboard.pytorch import patching
 
 _ASSERTIONS = (
     "opt_ready_stream && opt_parent_stream",
@@ -18,7 +17,7 @@ _ASSERTIONS = (
 
 
 def install() -> None:
-    run_backward = torch.autograd.graph._engine_run_backward
+    run_backward = patching.original("torch.autograd.graph:_engine_run_backward")
 
     @functools.wraps(run_backward)
     def explained(*arguments: Any, **keywords: Any) -> Any:
@@ -33,5 +32,5 @@ def install() -> None:
                 "Use separate processes: one that imports rgpu, and one for the local GPU.",
             ) from error
 
-    torch.autograd.graph._engine_run_backward = explained
-    torch.autograd._engine_run_backward = explained
+    for module in ("torch.autograd.graph", "torch.autograd"):
+        patching.put(f"{module}:_engine_run_backward", explained)

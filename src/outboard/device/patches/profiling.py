@@ -3,13 +3,11 @@
 import functools
 from typing import Any
 
-import torch
-from torch._C._profiler import ProfilerState
+from outboard.pytorch import internals, patching
 
 
 def install() -> None:
-    profile: Any = torch.autograd.profiler.profile
-    start = profile.__init__
+    start = patching.original("torch.autograd.profiler:profile.__init__")
 
     @functools.wraps(start)
     def start_with_events(self: Any, *arguments: Any, **keywords: Any) -> None:
@@ -17,6 +15,6 @@ def install() -> None:
             keywords["use_cpu"] = True  # The device's marks are made around the CPU's records.
         start(self, *arguments, **keywords)
         if getattr(self, "use_device", None) == "rgpu":
-            self.profiler_kind = ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
+            self.profiler_kind = internals.ProfilerState.KINETO_PRIVATEUSE1_FALLBACK
 
-    profile.__init__ = start_with_events
+    patching.put("torch.autograd.profiler:profile.__init__", start_with_events)

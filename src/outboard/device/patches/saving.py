@@ -6,34 +6,52 @@ saved `torch.device("rgpu")` would fail to load whatever `map_location` says, so
 """
 
 import contextlib
+import contextvars
 import copyreg
 import functools
 import io
 import os
 import shutil
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from typing import IO, Any, cast
 
 import torch
 
-from outboard.device import session
 from outboard.device.api.devices import translated
+from outboard.device.core import core
 from outboard.device.interrupts import interrupts_held
 from outboard.device.patches import archives
 from outboard.imports import when_imported
+from outboard.pytorch import patching
 
-_SAVERS = ("torch.serialization", "torch.package.")
-_SCRIPT_WRITERS = {"save": "save_to_buffer", "_save_for_mobile": "_save_to_buffer_for_mobile"}
+_EXPORT = "torch.export.pt2_archive._package"
+_SCRIPT_WRITERS = (  # To a path, and to a buffer.
+    ("ScriptModule.save", "ScriptModule.save_to_buffer"),
+    ("ScriptModule._save_for_mobile", "ScriptModule._save_to_buffer_for_mobile"),
+    ("ScriptFunction.save", "ScriptFunction.save_to_buffer"),
+)
 
 Deliver = Callable[[IO[bytes], IO[bytes]], None]
 
 
+_is_saving = contextvars.ContextVar("is_saving", default=False)
+
+
+def _noting_the_save(save: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(save)
+    def saving(*arguments: Any, **keywords: Any) -> Any:
+        before = _is_saving.set(True)
+        try:
+            return save(*arguments, **keywords)
+        finally:
+            _is_saving.reset(before)
+
+    return saving
+
+
 def _reduce_device(device: torch.device) -> str | tuple[Any, ...]:
-    caller = sys._getframe().f_back  # The pickler itself is in C, and has no frame.
-    is_saving = caller is not None and caller.f_globals.get("__name__", "").startswith(_SAVERS)
-    if device.type == "rgpu" and is_saving:
+    if device.type == "rgpu" and _is_saving.get():
         device = torch.device("cuda", device.index)
     return device.__reduce__()
 
@@ -80,7 +98,7 @@ def _as_cudas(source: IO[bytes], target: IO[bytes]) -> None:
 def _needs_spool(file: Any) -> bool:
     """For a path that cannot be written, PyTorch has the error."""
     return (
-        session.has_ever_connected()
+        core.has_ever_connected()
         and isinstance(file, str | os.PathLike)
         and os.path.isdir(os.path.dirname(os.path.abspath(file)))
         and not os.path.isdir(file)
@@ -93,37 +111,38 @@ def _spooled_if_needed(path: Any) -> contextlib.AbstractContextManager[Any]:
 
 def _spool_torch_save() -> None:
     """A tensor can fail to arrive, and the path may hold the last good checkpoint."""
-    serialization: Any = torch.serialization
-    open_archive, open_file = serialization._open_zipfile_writer, serialization._open_file_like
+    open_archive = patching.original("torch.serialization:_open_zipfile_writer")
+    open_file = patching.original("torch.serialization:_open_file_like")
 
     @contextlib.contextmanager
     def spooled(opener: Any, path: Any, *mode: str) -> Iterator[Any]:
         with _spooled(path) as spool, opener(spool, *mode) as writer:
             yield writer
 
-    serialization._open_zipfile_writer = lambda file: (
-        spooled(open_archive, file) if _needs_spool(file) else open_archive(file)
-    )
-    serialization._open_file_like = lambda file, mode: (
-        spooled(open_file, file, mode)
-        if "w" in mode and _needs_spool(file)
-        else open_file(file, mode)
-    )
+    def open_archive_safely(file: Any) -> Any:
+        return spooled(open_archive, file) if _needs_spool(file) else open_archive(file)
+
+    def open_file_safely(file: Any, mode: str) -> Any:
+        is_spooled = "w" in mode and _needs_spool(file)
+        return spooled(open_file, file, mode) if is_spooled else open_file(file, mode)
+
+    patching.put("torch.serialization:_open_zipfile_writer", open_archive_safely)
+    patching.put("torch.serialization:_open_file_like", open_file_safely)
 
 
-def _portable_script_writers(kind: Any, to_path: str, to_buffer: str) -> None:
-    write_path, write_buffer = getattr(kind, to_path), getattr(kind, to_buffer)
+def _portable_script_writers(to_path: str, to_buffer: str) -> None:
+    write_path, write_buffer = patching.original(to_path), patching.original(to_buffer)
 
     def save_to_buffer(self: Any, *arguments: Any, **keywords: Any) -> bytes:
         data: bytes = write_buffer(self, *arguments, **keywords)
-        return archives.renamed(data, b"rgpu", b"cuda") if session.has_ever_connected() else data
+        return archives.renamed(data, b"rgpu", b"cuda") if core.has_ever_connected() else data
 
     def save(self: Any, filename: Any, *arguments: Any, **keywords: Any) -> None:
         with _spooled_if_needed(filename) as path:
             write_path(self, path, *arguments, **keywords)
 
-    setattr(kind, to_path, save)
-    setattr(kind, to_buffer, save_to_buffer)
+    patching.put(to_path, save)
+    patching.put(to_buffer, save_to_buffer)
 
 
 def _loads_cudas_files(onto: torch.device | None = None) -> bool:
@@ -132,14 +151,10 @@ def _loads_cudas_files(onto: torch.device | None = None) -> bool:
 
 
 def _cover_torchscript() -> None:
-    for kind in (torch._C.ScriptModule, torch._C.ScriptFunction):
-        for to_path, to_buffer in _SCRIPT_WRITERS.items():
-            if hasattr(kind, to_path):
-                _portable_script_writers(kind, to_path, to_buffer)
-    native: Any = torch._C
-    loading: Any = torch.jit._serialization
-    from_path, from_buffer = native.import_ir_module, native.import_ir_module_from_buffer
-    check = loading.validate_map_location
+    for to_path, to_buffer in _SCRIPT_WRITERS:
+        _portable_script_writers(f"torch._C:{to_path}", f"torch._C:{to_buffer}")
+    from_path = patching.original("torch._C:import_ir_module")
+    from_buffer = patching.original("torch._C:import_ir_module_from_buffer")
 
     def load_buffer(unit: Any, data: bytes, onto: torch.device | None, *rest: Any) -> Any:
         ours = archives.renamed(data, b"cuda", b"rgpu") if _loads_cudas_files(onto) else data
@@ -152,17 +167,21 @@ def _cover_torchscript() -> None:
                 return load_buffer(unit, file.read(), onto, *rest)
         return from_path(unit, path, onto, *rest)
 
-    native.import_ir_module, native.import_ir_module_from_buffer = load_path, load_buffer
-    loading.validate_map_location = lambda map_location=None: check(translated(map_location))
+    patching.put("torch._C:import_ir_module", load_path)
+    patching.put("torch._C:import_ir_module_from_buffer", load_buffer)
+    patching.wrap(
+        "torch.jit._serialization:validate_map_location",
+        lambda check: lambda map_location=None: check(translated(map_location)),
+    )
 
 
 def _cover_export() -> None:
-    package: Any = sys.modules["torch.export.pt2_archive._package"]
-    write, read = package.package_pt2, package.load_pt2
+    write = patching.original(f"{_EXPORT}:package_pt2")
+    read = patching.original(f"{_EXPORT}:load_pt2")
 
     @functools.wraps(write)
     def package_pt2(f: Any, **keywords: Any) -> Any:
-        if isinstance(f, io.IOBase) and session.has_ever_connected():
+        if isinstance(f, io.IOBase) and core.has_ever_connected():
             with tempfile.TemporaryFile() as spool:
                 write(spool, **keywords)
                 spool.seek(0)
@@ -182,7 +201,8 @@ def _cover_export() -> None:
             spool.seek(0)
             return read(spool, **keywords)
 
-    package.package_pt2, package.load_pt2 = package_pt2, load_pt2
+    patching.put(f"{_EXPORT}:package_pt2", package_pt2)
+    patching.put(f"{_EXPORT}:load_pt2", load_pt2)
 
 
 def install() -> None:
@@ -190,4 +210,8 @@ def install() -> None:
     copyreg.pickle(torch.Generator, _reduce_generator)
     _spool_torch_save()
     _cover_torchscript()
-    when_imported("torch.export.pt2_archive._package", _cover_export)
+    when_imported(_EXPORT, _cover_export)
+    for target in ("torch.serialization:_save", "torch.serialization:_legacy_save"):
+        patching.wrap(target, _noting_the_save)
+    packager = "torch.package:PackageExporter.save_pickle"
+    when_imported("torch.package", lambda: patching.wrap(packager, _noting_the_save))

@@ -10,6 +10,7 @@ from torch.nn.modules import module as hooks
 
 from outboard.device.core import core
 from outboard.device.patches.model_state import follow
+from outboard.pytorch import patching
 
 
 def _has_cache() -> bool:
@@ -40,7 +41,7 @@ def _on_buffer(module: Any, name: str, buffer: Any) -> None:
 
 
 def _follow_new_parameters() -> None:
-    make = Parameter.__new__
+    make = patching.original("torch.nn:Parameter.__new__")
 
     @functools.wraps(make)
     def made(kind: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -49,24 +50,23 @@ def _follow_new_parameters() -> None:
             core.note_new_parameter(parameter)
         return parameter
 
-    Parameter.__new__ = staticmethod(made)  # type: ignore[assignment]
+    patching.put("torch.nn:Parameter.__new__", staticmethod(made))
 
 
 def _follow_torchscript() -> None:
-    loading: Any = torch.jit._serialization
-    wrap = loading.wrap_cpp_module
+    wrap = patching.original("torch.jit._serialization:wrap_cpp_module")
 
     def wrap_and_note(native: Any) -> Any:
         _note_all(model := wrap(native))
         return model
 
-    loading.wrap_cpp_module = wrap_and_note
+    patching.put("torch.jit._serialization:wrap_cpp_module", wrap_and_note)
 
 
 def install() -> None:
     hooks.register_module_buffer_registration_hook(_on_buffer)
-    follow(Module, "_apply", _note_own)
-    follow(Module, "__setstate__", _note_own)
-    follow(Module, "eval", _note_all)
+    follow("torch.nn:Module._apply", _note_own)
+    follow("torch.nn:Module.__setstate__", _note_own)
+    follow("torch.nn:Module.eval", _note_all)
     _follow_new_parameters()
     _follow_torchscript()

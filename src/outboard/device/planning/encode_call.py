@@ -29,7 +29,7 @@ def describe_call(
         if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
             return graphs.Named(str(value).removeprefix("torch."))
         if isinstance(value, torch.device):
-            return graphs.Here()
+            return graphs.CallDevice()
         if value is None or type(value) in (bool, int, float, complex, str):
             return graphs.Plain(value)
         raise Unsendable(

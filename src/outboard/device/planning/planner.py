@@ -1,29 +1,30 @@
 """What happens when the core has no plan for a call: predict its outputs, or ask the server.
 
-Whenever the prediction fails, or the call looks like a mistake, the server has the last word. So an
+Whenever the prediction fails, or the call is expected to fail, the server decides. So an
 error at the call is the real kernel's own, and a check that is too strict costs one wait.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from outboard.device import session
-from outboard.device.api.cuda_graphs import raise_not_capturable
-from outboard.device.compiling import segments
 from outboard.device.core import core
-from outboard.device.planning.layouts import DTYPE_NUMBERS, DTYPES, META
 from outboard.device.planning.prediction import Unpredictable, predict
 from outboard.device.planning.traits import Traits, traits_of
+from outboard.device.session.failures import raise_not_capturable
 from outboard.errors import ProtocolError
+from outboard.pytorch import internals
+from outboard.pytorch.layouts import DTYPE_NUMBERS, DTYPES, META
 from outboard.wire import messages, plans
-from outboard.wire.graphs import GRAPH_OPERATION
 
 _KEY = messages.decoder(tuple[int, str, tuple[plans.Argument, ...], int, bytes | None, int, int])
 _OPERANDS = messages.decoder(list[Any])
 _MASKS = {DTYPE_NUMBERS[torch.bool], DTYPE_NUMBERS[torch.uint8]}
+# For one of outboard's own operations: completes the call, and predicts its outputs.
+OwnPlanner = Callable[[plans.Operation], tuple[plans.Operation, tuple[plans.Output, ...]]]
 
 
 class Resolution(NamedTuple):
@@ -36,50 +37,49 @@ class Resolution(NamedTuple):
 
 
 def resolve(
+    own_planners: Mapping[str, OwnPlanner],
     key: bytes,
     packed_operands: bytes,
     number: int,
     layouts: bytes,
-    objection: bytes,
+    cpu_error: bytes,
     is_captured: bool,
 ) -> Resolution:
     """`layouts` has the results of a structured operation, if the core could predict them.
 
-    `objection` is what the CPU's kernel has against the call, if anything.
+    `cpu_error` is the error that the CPU's kernel raised for the call, if any.
     """
     _, name, arguments, device, states, phase, _ = _KEY.decode(key)
     traits = traits_of(name)
-    with torch._C.DisableTorchFunction():
+    with internals.without_torch_function():
         operation = _describe(traits, arguments, device, states, phase)
-        if name == GRAPH_OPERATION:
-            return _define(number, *segments.plan(operation))
+        if plan_own := own_planners.get(name):
+            return _define(number, *plan_own(operation))
         operands = _OPERANDS.decode(packed_operands)
         if _must_wait(traits, arguments):
             if is_captured:
                 raise_not_capturable(f"{name}, whose result the program has to wait for,")
             core.note_synchronizing()
-            return _ask(number, operation, operands, is_captured, False, bool(objection))
+            return _ask(number, operation, operands, is_captured, False, bool(cpu_error))
         try:
             prediction = predict(traits, operation.arguments, operands, layouts)
         except Exception as error:
             is_aten = name.startswith("aten::")  # Nothing says that another's shapes will repeat.
-            doubted = bool(objection) or (is_aten and not isinstance(error, Unpredictable))
-            return _ask(number, operation, operands, is_captured, is_aten, doubted)
+            expects_failure = bool(cpu_error) or (is_aten and not isinstance(error, Unpredictable))
+            return _ask(number, operation, operands, is_captured, is_aten, expects_failure)
         opened = session.current()
         corrections = opened.corrections
-        if doubt := opened.doubts.about(traits, arguments, objection):
-            answer = _ask(number, operation, operands, is_captured, is_reusable=True, doubted=True)
-            opened.doubts.overrule(doubt, arguments)
+        if suspicion := opened.expected_failures.suspect(operation, cpu_error):
+            answer = _ask(number, operation, operands, is_captured, True, expects_failure=True)
+            opened.expected_failures.note_false_alarm(suspicion, operation)
             return answer
-        if not corrections.are_needed(traits, arguments):
+        if not corrections.are_needed(operation):
             return _define(number, operation, prediction.outputs, prediction.resizes)
-        if not prediction.resizes and (
-            outputs := corrections.apply(traits, arguments, prediction.outputs)
-        ):
+        if not prediction.resizes and (outputs := corrections.apply(operation, prediction.outputs)):
             return _define(number, operation, outputs)
         answer = _ask(number, operation, operands, is_captured, is_reusable=True)
         if not answer.resizes:
-            corrections.learn(traits, arguments, prediction.outputs, answer.outputs)
+            corrections.learn(operation, prediction.outputs, answer.outputs)
         return answer
 
 
@@ -100,10 +100,10 @@ def _ask(
     operands: list[Any],
     is_captured: bool,
     is_reusable: bool,
-    doubted: bool = False,
+    expects_failure: bool = False,
 ) -> Resolution:
     """Have the server run the call. In a capture nothing runs, so there it is only tried."""
-    call = messages.Call(number, operation, operands, doubted, is_captured)
+    call = messages.Call(number, operation, operands, expects_failure, is_captured)
     reply = session.request(call)
     if not isinstance(reply, messages.Called):
         raise ProtocolError(f"The server answered {operation.name} with {type(reply).__name__}.")
@@ -140,7 +140,7 @@ def _describe(
         ),
         writes,
         traits.overwrites and writes == traits.writes,
-        traits.first_note,
+        traits.first_auxiliary,
         device,
         states if writes else None,
         phase,
@@ -159,7 +159,8 @@ def _unwrap(
     common = functools.reduce(torch.promote_types, (DTYPES[t.dtype] for t in others), torch.bool)
     promoted = torch.result_type(torch.empty(1, dtype=common, device=META), example)
     if promoted == common and any(other.sizes for other in others):
-        return plans.HostScalar(scalar.dtype)  # It yields to them as it is, with all its digits.
+        # A 0-dim tensor cannot widen these operands, so the scalar keeps its full precision.
+        return plans.HostScalar(scalar.dtype)
     return plans.HostScalar(DTYPE_NUMBERS[promoted])
 
 
@@ -172,7 +173,7 @@ def _must_wait(traits: Traits, arguments: Sequence[plans.Argument]) -> bool:
     if traits.base_name == "index":
         return any(index.dtype in _MASKS for index in plans.layouts_in(arguments[1:2]))
     if traits.base_name == "repeat_interleave":
-        return arguments[1] is None  # Its output_size.
+        return arguments[1] is None  # The argument output_size.
     if traits.name == "aten::_ctc_loss":
         return False  # Its lengths are lists, and so part of the key.
     return traits.depends_on_data

@@ -1,16 +1,16 @@
 """Work out an operation's outputs without the server."""
 
 import contextlib
-import sys
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from outboard.device.interrupts import interrupts_held
-from outboard.device.planning.layouts import DTYPES, META, layout_of, meta_tensor
 from outboard.device.planning.shape_rules import RULES
 from outboard.device.planning.traits import Traits
+from outboard.pytorch import internals
+from outboard.pytorch.layouts import DTYPES, META, dense_layout_of, is_plain, meta_tensor
 from outboard.wire import messages, plans
 
 _LAYOUTS = messages.decoder(tuple[plans.Layout, ...])
@@ -48,7 +48,7 @@ def _run_meta(
     ]
     named = list(zip(traits.keywords, values, strict=True))
     # The first meta kernels import dynamo and sympy, and an import that is cut short stays broken.
-    may_import = "torch._dynamo" not in sys.modules
+    may_import = not internals.is_dynamo_imported()
     try:
         with interrupts_held() if may_import else contextlib.nullcontext():
             returned = traits.op._op(
@@ -94,10 +94,9 @@ def _output(result: Any) -> plans.Output:
 
 def _fresh(result: torch.Tensor) -> plans.Layout:
     """A new tensor is dense, even where a decomposition on meta made it by a view."""
-    if result.layout != torch.strided or result.is_quantized or result.is_nested:
+    if not is_plain(result):
         raise Unpredictable
-    layout = layout_of(result)
-    return layout if layout.is_dense else layout_of(torch.empty_like(result))
+    return dense_layout_of(result)
 
 
 def _resizes(

@@ -11,7 +11,7 @@ MIN_READ_SECONDS = 200e-6  # Even on loopback, both sides have to fall asleep an
 WORTH_NAMING = 0.25  # Of the server's own work.
 
 
-def judge(figures: Mapping[str, Any]) -> str:
+def name_bottleneck(figures: Mapping[str, Any]) -> str:
     """Name the cause that cost the most seconds, unless the server's own work dwarfs it."""
     waits, messages = figures["waits"], figures["messages"]
     compiling, uploading = figures["compile_seconds"], figures["upload_seconds"]

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from outboard.device import session
 from outboard.device.core import notify
+from outboard.device.session import opening
 from outboard.errors import BadSetting, printable
 from outboard.remote.target import Target
 from outboard.remote.tunnel import Tunnel
 
-# It stays open to the end of the process, which closes ssh's stdin after the session has ended.
+# The tunnel stays open until the process exits, so it outlives the session.
 _attached: tuple[Target, Tunnel] | None = None
 
 
@@ -46,16 +47,17 @@ def connect(
         wait=wait,
     )
     opened = session.if_open()
-    if opened and not opened.link.has_ended():
+    if opened and not opened.server.link.has_ended():
         if _attached and _attached[0] == target:
             return
+        address = opened.server.reconnector.address
         raise BadSetting(
-            f"This program already has a session, with the server at {opened.mender.address}.",
+            f"This program already has a session, with the server at {address}.",
             "Move what you need to the CPU, call rgpu.reset(), and connect again.",
         )
     tunnel = Tunnel(target, lambda line: notify(printable(line)))
     tunnel.keep_open()
-    session.reset()
+    opening.reset()
     if _attached:
         _attached[1].close()
     _attached = target, tunnel

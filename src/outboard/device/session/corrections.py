@@ -8,7 +8,6 @@ server still checks every result.
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from outboard.device.planning.traits import Traits
 from outboard.wire import plans
 from outboard.wire.handshake import DeviceFacts
 from outboard.wire.plans import Layout
@@ -42,31 +41,27 @@ class Corrections:
         self._fixes: dict[Hashable, tuple[Any, ...] | None] = {}
 
     def distrust(self, operation: str) -> None:
-        """A result was not as predicted. If it had been corrected, no correction will do."""
-        base_name = operation.partition(".")[0].removeprefix("aten::")
+        """Record a misprediction. If the operation was already corrected, always ask the server."""
+        base_name = plans.base_name_of(operation)
         if "always" in self._listed.get(base_name, ()):
             self._always_asked.add(base_name)
         self._listed[base_name] = ("always",)
 
-    def are_needed(self, traits: Traits, arguments: Sequence[plans.Argument]) -> bool:
-        listed = self._listed.get(traits.base_name)
-        return listed is not None and not conditions_met(arguments).isdisjoint(listed)
+    def are_needed(self, call: plans.Operation) -> bool:
+        listed = self._listed.get(plans.base_name_of(call.name))
+        return listed is not None and not conditions_met(call.arguments).isdisjoint(listed)
 
-    def apply(
-        self, traits: Traits, arguments: Sequence[plans.Argument], predicted: Outputs
-    ) -> Outputs | None:
+    def apply(self, call: plans.Operation, predicted: Outputs) -> Outputs | None:
         """Return the corrected outputs, or None if the server must be asked."""
-        fixes = self._fixes.get(_class_of(traits, arguments, predicted))
-        if fixes is None or traits.base_name in self._always_asked:
+        fixes = self._fixes.get(_class_of(call, predicted))
+        if fixes is None or plans.base_name_of(call.name) in self._always_asked:
             return None
         outputs: list[plans.Output] = []
         for output, fix in zip(predicted, fixes, strict=True):
             outputs.append(outputs[fix.output] if type(fix) is _Like else _corrected(output, fix))
         return tuple(outputs)
 
-    def learn(
-        self, traits: Traits, arguments: Sequence[plans.Argument], predicted: Outputs, real: Outputs
-    ) -> None:
+    def learn(self, call: plans.Operation, predicted: Outputs, real: Outputs) -> None:
         if len(self._fixes) >= MAX_CLASSES:
             self._fixes.clear()
         try:
@@ -74,7 +69,7 @@ class Corrections:
             fixes = tuple(_fix_for(*pair, earlier=real[:nth]) for nth, pair in pairs)
         except _CannotLearn:
             fixes = None
-        self._fixes.setdefault(_class_of(traits, arguments, predicted), fixes)
+        self._fixes.setdefault(_class_of(call, predicted), fixes)
 
 
 def conditions_met(arguments: Sequence[plans.Argument]) -> set[str]:
@@ -89,8 +84,8 @@ def conditions_met(arguments: Sequence[plans.Argument]) -> set[str]:
     return met
 
 
-def _class_of(traits: Traits, arguments: Sequence[plans.Argument], predicted: Outputs) -> Hashable:
-    return traits.name, *map(_outline, arguments), *map(_outline, predicted)
+def _class_of(call: plans.Operation, predicted: Outputs) -> Hashable:
+    return call.name, *map(_outline, call.arguments), *map(_outline, predicted)
 
 
 def _outline(part: Any) -> Hashable:

@@ -1,17 +1,16 @@
-"""Which calls look like mistakes, and so wait for the server's verdict.
+"""Which calls are expected to fail. They wait for the server, so that the error is at the call.
 
 The core tries each new call on the CPU: see csrc/aten/checks.h. This adds where CUDA differs from
-that, and remembers what the server has run all the same.
+the CPU, and remembers the false alarms.
 """
 
 import re
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
-from outboard.device.planning.traits import Traits
 from outboard.wire import plans
 from outboard.wire.handshake import DeviceFacts
 
-MAX_OVERRULED = 4096
+MAX_FALSE_ALARMS = 4096
 _ONLY_THE_CPU_LACKS = re.compile(
     rb"not implemented for '(Half|BFloat16|ComplexHalf|Float8\w+)'|not supported on CPU"
 )
@@ -23,31 +22,29 @@ _NO_MISTAKE = re.compile(
 _NUMBERS = re.compile(rb"\d+")
 
 
-class Doubts:
+class ExpectedFailures:
     def __init__(self, device: DeviceFacts) -> None:
         self._is_cuda, self._lacking = device.type == "cuda", device.lacking
-        self._overruled: set[Hashable] = set()
+        self.false_alarms: set[Hashable] = set()
 
-    def about(
-        self, traits: Traits, arguments: Sequence[plans.Argument], objection: bytes
-    ) -> Hashable | None:
-        """Return the doubt, in a form that leaves out sizes."""
-        lacking = self._lacking.get(traits.base_name, ())
-        if not (objection or lacking):
+    def suspect(self, call: plans.Operation, cpu_error: bytes) -> Hashable | None:
+        """If the call is expected to fail, return the suspicion, in a form without sizes."""
+        lacking = self._lacking.get(plans.base_name_of(call.name), ())
+        if not (cpu_error or lacking):
             return None
-        dtypes = frozenset(plans.DTYPE_NAMES[t.dtype] for t in plans.layouts_in(arguments))
-        first = next(plans.layouts_in(arguments), None)
-        is_lacking = first is not None and plans.DTYPE_NAMES[first.dtype] in lacking
-        if _NO_MISTAKE.search(objection) or (
-            self._is_cuda and _ONLY_THE_CPU_LACKS.search(objection)
+        dtypes = [plans.DTYPE_NAMES[tensor.dtype] for tensor in plans.layouts_in(call.arguments)]
+        is_lacking = bool(dtypes) and dtypes[0] in lacking
+        if _NO_MISTAKE.search(cpu_error) or (
+            self._is_cuda and _ONLY_THE_CPU_LACKS.search(cpu_error)
         ):
-            objection = b""
-        doubt = traits.name, dtypes, _NUMBERS.sub(b"", objection)
-        return doubt if (objection or is_lacking) and doubt not in self._overruled else None
+            cpu_error = b""
+        suspicion = call.name, frozenset(dtypes), _NUMBERS.sub(b"", cpu_error)
+        is_new = suspicion not in self.false_alarms
+        return suspicion if (cpu_error or is_lacking) and is_new else None
 
-    def overrule(self, doubt: Hashable, arguments: Sequence[plans.Argument]) -> None:
-        if any(0 in tensor.sizes for tensor in plans.layouts_in(arguments)):
+    def note_false_alarm(self, suspicion: Hashable, call: plans.Operation) -> None:
+        if any(0 in tensor.sizes for tensor in plans.layouts_in(call.arguments)):
             return  # A kernel that has nothing to do may return before its checks.
-        if len(self._overruled) >= MAX_OVERRULED:
-            self._overruled.clear()
-        self._overruled.add(doubt)
+        if len(self.false_alarms) >= MAX_FALSE_ALARMS:
+            self.false_alarms.clear()
+        self.false_alarms.add(suspicion)

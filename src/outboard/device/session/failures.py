@@ -5,8 +5,7 @@ import functools
 import os
 import site
 import sysconfig
-import threading
-from collections import OrderedDict
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -14,10 +13,9 @@ import torch
 import outboard
 from outboard.device import session
 from outboard.device.core import Site, core
-from outboard.device.patches import model_state
-from outboard.errors import RemoteError, SessionLost
+from outboard.errors import RemoteError, SessionLost, Unsupported
 from outboard.wire import messages
-from outboard.wire.graphs import GRAPH_OPERATION
+from outboard.wire.own_operations import OWN_OPERATIONS
 
 MAX_REMEMBERED_SITES = 4096
 _USUAL_TYPES: dict[str, type[Exception]] = {
@@ -29,12 +27,6 @@ _USUAL_TYPES: dict[str, type[Exception]] = {
     "TypeError": TypeError,
     "ValueError": ValueError,
 }
-
-# By the number of the failed command: a poisoned tensor can be read long after its failure.
-_sites: OrderedDict[int, Site] = OrderedDict()
-_report_of_loss = threading.Event()
-session.on_connect.append(lambda _: _sites.clear())
-session.on_connect.append(lambda _: _report_of_loss.clear())
 
 
 class _DeviceFailed(SessionLost, torch.AcceleratorError):
@@ -68,16 +60,16 @@ def owner_of(file: str) -> int:
 def unread_error() -> RemoteError | None:
     """Return the oldest failure that nobody has seen, and count the others as seen with it."""
     failures: list[messages.Failure] = []
-    skips: dict[int, messages.Skipped] = {}  # The last word on each hold.
+    skips: dict[int, messages.Skipped] = {}  # The latest report on each hold.
     opened = session.if_open()
-    for body, place in opened.link.take_failures() if opened else ():
-        news = messages.decode_reply(body)
-        if isinstance(news, messages.Skipped):
-            skips[news.first_command] = news
+    for body, place in opened.server.link.take_failures() if opened else ():
+        report = messages.decode_reply(body)
+        if isinstance(report, messages.Skipped):
+            skips[report.first_command] = report
         else:
-            assert isinstance(news, messages.Failure)
-            failures.append(news)
-            _note(news, place)
+            assert isinstance(report, messages.Failure)
+            failures.append(report)
+            _remember(report, place)
     if not (failures or skips):
         return None
     core.resume_updates()
@@ -85,19 +77,20 @@ def unread_error() -> RemoteError | None:
     more = "" if failures else "\nA later step still used its result."
     if later:
         more = f"\n{len(later)} more failed after it, the last being {_describe(later[-1])}."
-    steps = model_state.take_back(first.command, list(skips.values()))
+    steps = session.current().steps.take_back(first.command, list(skips.values()))
     if skips:
         which = f"{steps} optimizer steps were" if steps > 1 else "That step was"
         more += f"\n{which} skipped: weights, buffers and optimizer state were left as they were."
     return _error(first, more)
 
 
-def _note(failure: messages.Failure, place: Site) -> None:
-    _sites[failure.command] = place
-    if len(_sites) > MAX_REMEMBERED_SITES:
-        _sites.popitem(last=False)
+def _remember(failure: messages.Failure, place: Site) -> None:
+    sites = session.current().failure_sites
+    sites[failure.command] = place
+    if len(sites) > MAX_REMEMBERED_SITES:
+        sites.popitem(last=False)
     if failure.kind == "OutOfMemoryError":
-        core.doubt_memory()
+        core.forget_what_fitted()
     if failure.is_mispredicted:
         session.current().corrections.distrust(failure.operation)
         core.forget_plans()
@@ -105,7 +98,7 @@ def _note(failure: messages.Failure, place: Site) -> None:
 
 def capture_error(failure: messages.Failure, place: Site | None) -> RemoteError:
     if place:
-        _note(failure, place)
+        _remember(failure, place)
     more = "\nSo the CUDA graph was not captured. Run such a call before or after the capture."
     return unread_error() or _error(failure, more)
 
@@ -126,22 +119,30 @@ def raise_session_lost(reason: bytes) -> NoReturn:
             "This rgpu tensor belongs to the process that this one was forked from.",
             "Move it to the CPU before the fork, or make it in the child.",
         )
-    _report_of_loss.set()
     opened = session.if_open()
-    raise (_DeviceFailed if opened and opened.mender.has_device_failed else SessionLost)(
+    if opened and opened.server.link.has_ended():  # Or else the tensor is an earlier session's.
+        opened.is_loss_reported = True
+    raise (
+        _DeviceFailed if opened and opened.server.reconnector.has_device_failed else SessionLost
+    )(
         f"The rgpu session is lost: {reason.decode(errors='replace').rstrip('.')}.",
         "\nIts tensors are gone. Run the program again, or call rgpu.reset() for a new session, "
         "and restore your last checkpoint.",
     )
 
 
-def is_loss_reported() -> bool:
-    return _report_of_loss.is_set()
+def raise_not_capturable(activity: str) -> NoReturn:
+    raise Unsupported(
+        f"{activity} cannot be captured in a CUDA graph.",
+        "Do it before or after the capture, and pass values through tensors that stay in place.",
+    )
 
 
 def _describe(failure: messages.Failure) -> str:
-    file, line, in_backward = _sites.get(failure.command, ("", 0, False))
-    name = "A compiled graph" if failure.operation == GRAPH_OPERATION else failure.operation
+    opened, own = session.if_open(), OWN_OPERATIONS.get(failure.operation)
+    sites: Mapping[int, Site] = opened.failure_sites if opened else {}
+    file, line, in_backward = sites.get(failure.command, ("", 0, False))
+    name = own.title if own else failure.operation
     if not line:
         return f"{name} in backward()" if in_backward else name
     return f"{name} {'in the backward of' if in_backward else 'at'} {file}:{line}"
@@ -154,6 +155,11 @@ def _error(failure: messages.Failure, more: str) -> RemoteError:
     return error
 
 
+def error_classes() -> dict[str, type[RemoteError]]:
+    """Return each subclass of RemoteError that is also one of the usual types, by its name."""
+    return {f"Remote{kind}": _error_class(kind) for kind in _USUAL_TYPES}
+
+
 def _make_error(kind: str, text: str) -> RemoteError:
     return _error_class(kind)(text)
 
@@ -163,7 +169,7 @@ def _error_class(kind: str) -> type[RemoteError]:
     if not kind:
         return RemoteError
 
-    def reduce(error: RemoteError) -> tuple[Any, ...]:  # Pickle cannot find this class by name.
+    def reduce(error: RemoteError) -> tuple[Any, ...]:  # By name, it would register the device.
         return _make_error, (kind, *error.args), vars(error)
 
     members = {"__module__": "rgpu", "__reduce__": reduce}

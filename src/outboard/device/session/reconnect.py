@@ -1,4 +1,4 @@
-"""Mend a session's link when it breaks, from a thread of its own, or else end the session."""
+"""Reconnect a session when its link breaks, from a background thread, or else end the session."""
 
 import contextlib
 import itertools
@@ -15,11 +15,11 @@ from outboard.remote.dial import DIAL_SECONDS, DeviceFailed, SessionCrashed, dia
 from outboard.wire import handshake
 from outboard.wire.address import Address
 
-GOODBYE_SECONDS = 1.0
+CLOSE_SECONDS = 1.0
 _PAUSES_SECONDS = (0.02, 0.1, 0.25, 0.5)  # Between attempts. The last one repeats.
 
 
-class Mender:
+class Reconnector:
     _link: Link
 
     def __init__(
@@ -28,47 +28,49 @@ class Mender:
         token: str,
         hello: handshake.Hello,
         session: str,
-        patience_seconds: float,
+        reconnect_seconds: float,
     ) -> None:
         self.address, self._token = address, token
         self.has_crashed = self.has_device_failed = False
-        self._hello, self._session, self._patience_seconds = hello, session, patience_seconds
+        self._hello, self._session, self._reconnect_seconds = hello, session, reconnect_seconds
         self._attempts = itertools.count(1)
 
     def watch(self, link: Link, alarm: int) -> None:
         self._link = link
-        threading.Thread(target=self._run, args=(alarm,), name="rgpu-mender", daemon=True).start()
+        threading.Thread(
+            target=self._run, args=(alarm,), name="rgpu-reconnect", daemon=True
+        ).start()
 
     def end(self, reason: str) -> None:
         """End the session on both sides, within seconds, even if the server is busy or gone."""
-        if not self._link.close(reason, GOODBYE_SECONDS):
+        if not self._link.close(reason, CLOSE_SECONDS):
             with contextlib.suppress(Refused, ServerUnreachable):
-                self._dial(handshake.End(self._session), GOODBYE_SECONDS)
+                self._dial(handshake.End(self._session), CLOSE_SECONDS)
 
-    def _dial(self, wish: handshake.Resume | handshake.End, seconds: float) -> socket.socket:
-        hello = msgspec.structs.replace(self._hello, wish=wish)
+    def _dial(self, request: handshake.Resume | handshake.End, seconds: float) -> socket.socket:
+        hello = msgspec.structs.replace(self._hello, request=request)
         return dial(self.address, self._token, hello, seconds)[0]
 
     def _run(self, alarm: int) -> None:
         try:
             while os.read(alarm, 1):
-                self._mend()
+                self._reconnect()
             os.close(alarm)
         except Exception as error:  # Or the program would wait for ever.
             self._link.close(f"reconnecting to {self.address} failed with {error!r}", 0)
 
-    def _mend(self) -> None:
+    def _reconnect(self) -> None:
         how, last_frame = self._link.last_break()
         broke = f"The link to {self.address} broke ({how})."
-        deadline = time.monotonic() + self._patience_seconds
+        deadline = time.monotonic() + self._reconnect_seconds
         # There is always an attempt, because its refusal says what became of the session.
         for failures in itertools.count():
             if self._link.has_ended():
                 return
-            wish = handshake.Resume(self._session, next(self._attempts), last_frame)
-            seconds = min(max(deadline - time.monotonic(), GOODBYE_SECONDS), DIAL_SECONDS)
+            request = handshake.Resume(self._session, next(self._attempts), last_frame)
+            seconds = min(max(deadline - time.monotonic(), CLOSE_SECONDS), DIAL_SECONDS)
             try:
-                connection = self._dial(wish, seconds)
+                connection = self._dial(request, seconds)
             except Refused as refusal:
                 self.has_crashed = isinstance(refusal, SessionCrashed)
                 self.has_device_failed = isinstance(refusal, DeviceFailed)
@@ -78,7 +80,7 @@ class Mender:
                 if time.monotonic() >= deadline and failures:
                     break
                 if failures == 1:  # The first may only have met a session that was ending.
-                    notify(f"{broke} Reconnecting for up to {self._patience_seconds:g} s.")
+                    notify(f"{broke} Reconnecting for up to {self._reconnect_seconds:g} s.")
                 time.sleep(_PAUSES_SECONDS[min(failures, len(_PAUSES_SECONDS) - 1)])
                 continue
             if failures < 2:
@@ -87,6 +89,6 @@ class Mender:
             return
         self._link.close(
             f"the link to {self.address} broke ({how}), and the server could not be reached "
-            f"again in {self._patience_seconds:g} s (RGPU_RECONNECT_SECONDS)",
+            f"again in {self._reconnect_seconds:g} s (RGPU_RECONNECT_SECONDS)",
             0,
         )

@@ -12,7 +12,6 @@ from outboard.device import session
 from outboard.device.core import core, notify
 from outboard.device.session import failures, stats
 from outboard.errors import SessionLost
-from outboard.wire.handshake import DeviceFacts
 
 DRAIN_SECONDS = 5.0
 _EXITING = "the program is exiting"
@@ -20,7 +19,6 @@ _EXITING = "the program is exiting"
 
 def install() -> None:
     atexit.register(_finish)
-    session.on_connect.append(_watch_worker)
 
 
 def _finish() -> bool:
@@ -28,24 +26,24 @@ def _finish() -> bool:
     opened = session.if_open()
     if opened is None:
         return False
-    unread = None
-    if opened.link.has_unconfirmed_work() and not failures.is_loss_reported():
+    unread, server = None, opened.server
+    if server.link.has_unconfirmed_work() and not opened.is_loss_reported:
         unchecked = "The program's last operations may not have run, and were not checked:"
         try:
-            if not opened.link.drain(DRAIN_SECONDS):
+            if not server.link.drain(DRAIN_SECONDS):
                 notify(
-                    f"Warning: {unchecked} {opened.mender.address} did not confirm them in "
+                    f"Warning: {unchecked} {server.reconnector.address} did not confirm them in "
                     f"{DRAIN_SECONDS:g} s. To wait for them, end with torch.rgpu.synchronize()."
                 )
-                opened.mender.end(_EXITING)
+                server.reconnector.end(_EXITING)
         except SessionLost as loss:
             reason = str(loss).splitlines()[0]
-            if opened.mender.has_crashed:
+            if server.reconnector.has_crashed:
                 unread = reason
             else:
                 notify(f"Warning: {unchecked} {reason}")
         except KeyboardInterrupt:
-            opened.mender.end(_EXITING)
+            server.reconnector.end(_EXITING)
     if settings.STATS.read():
         stats.report()
     if folder := settings.WATCH_FOLDER.read():
@@ -56,7 +54,7 @@ def _finish() -> bool:
     return error is not None
 
 
-def _watch_worker(_: DeviceFacts) -> None:
+def watch_worker() -> None:
     """A process that multiprocessing forked leaves by os._exit, and runs no exit handlers."""
     if multiprocessing.parent_process() is not None:
         multiprocessing.util.Finalize(None, _finish_worker, exitpriority=-100)
@@ -65,7 +63,7 @@ def _watch_worker(_: DeviceFacts) -> None:
 def _finish_worker() -> None:
     has_failed = _finish()
     if opened := session.if_open():
-        opened.mender.end(_EXITING)
+        opened.server.reconnector.end(_EXITING)
     if has_failed and sys.exception() is None:  # With an exception, it is failing anyway.
         sys.stdout.flush()
         os._exit(1)

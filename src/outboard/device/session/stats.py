@@ -3,27 +3,17 @@
 import collections
 import contextlib
 import json
-import sys
 from pathlib import Path
 from typing import Any
 
 from outboard.device import session
 from outboard.device.core import core, notify
-from outboard.device.session.bottleneck import judge
+from outboard.device.session.bottleneck import name_bottleneck
 from outboard.errors import SessionLost, printable
+from outboard.pytorch import internals
 
 REPORTED_LINES = 5
 _PINGS, _PING_SECONDS = 3, 1.0
-
-_server_compile_seconds = 0.0
-
-
-def note_compiling(seconds: float) -> None:
-    global _server_compile_seconds
-    _server_compile_seconds = seconds
-
-
-session.on_connect.append(lambda _: note_compiling(0))
 
 
 def _waits_by_line() -> tuple[collections.Counter[str], dict[str, float]]:
@@ -39,8 +29,9 @@ def _waits_by_line() -> tuple[collections.Counter[str], dict[str, float]]:
 def _link_figures() -> dict[str, float]:
     round_trip = running = receiving = 0.0
     if opened := session.if_open():
-        shortest, running, receiving, *_ = opened.link.gauges()
-        round_trip = min(shortest or opened.handshake_seconds, opened.handshake_seconds)
+        gauges, handshake = opened.server.link.gauges(), opened.server.handshake_seconds
+        running, receiving = gauges.running_seconds, gauges.receiving_seconds
+        round_trip = min(gauges.shortest_wait_seconds or handshake, handshake)
     return {
         "round_trip_seconds": round_trip,
         "server_seconds": running,
@@ -49,22 +40,22 @@ def _link_figures() -> dict[str, float]:
 
 
 def _compile_seconds() -> float:
-    dynamo = sys.modules.get("torch._dynamo.utils")
-    tracing = dynamo.calculate_time_spent().get("total_wall_time", 0) if dynamo else 0
-    return float(_server_compile_seconds + tracing)
+    opened, has_traced = session.if_open(), internals.is_dynamo_imported()
+    tracing = internals.dynamo_times().get("total_wall_time", 0) if has_traced else 0
+    return float(tracing + (opened.server.compile_seconds if opened else 0))
 
 
 def read() -> dict[str, Any]:
     figures = core.traffic() | _link_figures()
     figures |= {"compile_seconds": _compile_seconds(), "waits_by_line": _waits_by_line()[0]}
-    return figures | {"verdict": judge(figures)}
+    return figures | {"verdict": name_bottleneck(figures)}
 
 
 def save(path: Path) -> None:
     """Leave what a problem report needs of this session."""
     if opened := session.if_open():
         gpus = ", ".join(gpu.name for gpu in opened.device.gpus)
-        server = f"torch {opened.torch_version}, CUDA {opened.device.cuda_version}, {gpus}"
+        server = f"torch {opened.server.torch_version}, CUDA {opened.device.cuda_version}, {gpus}"
         figures = read()
         figures["waits_by_line"] = dict(figures["waits_by_line"].most_common(REPORTED_LINES))
         with contextlib.suppress(OSError):
@@ -77,7 +68,7 @@ def report() -> None:
         return
     figures, (counts, seconds) = core.traffic(), _waits_by_line()
     with contextlib.suppress(SessionLost):
-        all(opened.link.drain(_PING_SECONDS) for _ in range(_PINGS))
+        all(opened.server.link.drain(_PING_SECONDS) for _ in range(_PINGS))
     figures |= _link_figures() | {"compile_seconds": _compile_seconds(), "waits_by_line": counts}
     places = counts.most_common(REPORTED_LINES)
     lines = [
@@ -90,6 +81,6 @@ def report() -> None:
         "s; "
         f"{figures['cached_bytes'] / 1e6:,.1f} MB were on the server already",
         f"Compiling   {figures['compile_seconds']:.2f} s",
-        judge(figures),
+        name_bottleneck(figures),
     ]
     notify(printable("\n  ".join(lines)))

@@ -45,16 +45,16 @@ def warning(name: str, cause: str, detail: str, *remedies: str) -> Check:
 
 def of_child(name: str, outcome: Outcome, if_hung: str, otherwise: str) -> Check:
     """The check that a child failed, with the cause that its output shows."""
-    told = explain_text(outcome.output)
+    diagnosis = explain_text(outcome.output)
     if outcome.exit_code is None:
         return failed(name, if_hung, "It did not end within its time limit.")
     last = (outcome.output.strip().splitlines() or [f"It died, with {outcome.exit_code}."])[-1]
-    cause = told.cause or ("native-crash" if outcome.exit_code < 0 else otherwise)
-    return failed(name, cause, told.text or last[:300])
+    cause = diagnosis.cause or ("native-crash" if outcome.exit_code < 0 else otherwise)
+    return failed(name, cause, diagnosis.text or last[:300])
 
 
 def verdict_on(checks: Sequence[Check], if_fine: str) -> Verdict:
-    """Checks run from the ground up, so the first failure is the one to mend."""
+    """Checks run from the ground up, so the first failure is the one to fix."""
     if first := next((check for check in checks if check.status == "failed"), None):
         summary = CAUSES[first.cause].summary if first.cause in CAUSES else ""
         return Verdict(

@@ -19,7 +19,7 @@ from outboard.wire.handshake import release_of
 _TRIALS = Path(__file__).with_name("trials.py")
 
 
-def trial(*arguments: object, **variables: str) -> children.Job:
+def trial(*arguments: object, **variables: str) -> children.Command:
     return children.script(_TRIALS, *arguments, **variables, **{settings.CUDA_ALIAS.name: "0"})
 
 
@@ -29,10 +29,13 @@ def describe_torch(seconds: float) -> tuple[Check, dict[str, Any] | None]:
     (outcome,) = children.run([trial("describe")], seconds)
     if not outcome.records:
         return of_child("torch", outcome, "wrong-python-env", "wrong-python-env"), None
-    found = outcome.records[0]
+    return passed("torch", versions_of(outcome.records[0])), outcome.records[0]
+
+
+def versions_of(found: dict[str, Any]) -> str:
     parts = {"CUDA": found["cuda"], "cuDNN": found["cudnn"], "NCCL": found["nccl"]}
     versions = (f"{name} {version}" for name, version in parts.items() if version)
-    return passed("torch", ", ".join([found["version"], *versions])), found
+    return ", ".join([found["version"], *versions])
 
 
 def check_build(torch: dict[str, Any], machine: Machine, gpus: Sequence[Gpu]) -> Check:

@@ -2,21 +2,36 @@
 
 import os
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 from outboard.diagnose.doctor import frameworks
 from outboard.diagnose.doctor.checks import Check, failed, passed, skipped, warning
 from outboard.diagnose.doctor.system import check_system
 from outboard.gpus import allocation, survey
-from outboard.gpus.records import Gpu, Machine, size_text
+from outboard.gpus.records import Gpu, Machine
+from outboard.units import size_text
 
 FRAMEWORK_SECONDS = 120.0  # The first import from a network disk is slow.
 _NOT_A_FAULT = ("gpu-held-by-others", "no-visible-gpu")
 
 
-def check_machine(is_needed: bool, seconds: float | None) -> Iterator[Check]:
-    """A machine that uses a remote GPU does not need one of its own."""
+@dataclass
+class Setup:
+    """What the checks have found out, for comparing one node with another."""
+
+    torch: str = "none"  # Its version, with those of its CUDA libraries.
+    driver: str = "none"
+    can_use_nccl: bool = False
+
+
+def check_machine(
+    is_needed: bool, seconds: float | None, setup: Setup | None = None
+) -> Iterator[Check]:
+    """A machine that uses a remote GPU does not need one of its own. This fills in `setup`."""
+    setup = setup or Setup()
     driver_seconds, seconds = seconds or survey.SECONDS, seconds or FRAMEWORK_SECONDS
     torch_check, torch = frameworks.describe_torch(seconds)
+    setup.torch = frameworks.versions_of(torch) if torch else setup.torch
     if not is_needed:
         yield skipped(
             "local GPU", "A remote GPU is set up, so none is needed. `outboard gpus` tests them."
@@ -28,7 +43,8 @@ def check_machine(is_needed: bool, seconds: float | None) -> Iterator[Check]:
     if machine.cause:
         yield failed("driver", machine.cause, machine.problem or "")
     else:
-        yield passed("driver", f"{machine.driver or 'n/a'}, for CUDA up to {machine.cuda or 'n/a'}")
+        setup.driver = machine.driver or "n/a"
+        yield passed("driver", f"{setup.driver}, for CUDA up to {machine.cuda or 'n/a'}")
         shown = survey.visible(machine.gpus)
         usable = [gpu for gpu in shown if gpu.works]
         yield _check_mask(machine, shown)
@@ -42,7 +58,8 @@ def check_machine(is_needed: bool, seconds: float | None) -> Iterator[Check]:
         computed = list(frameworks.check_computing(usable, seconds))
     yield from computed or [skipped("computation", lacking)]
     right = [gpu for gpu, check in zip(usable, computed, strict=False) if check.status == "passed"]
-    if len(right) > 1 and torch and torch["nccl"]:
+    setup.can_use_nccl = bool(right and torch and torch["nccl"])
+    if len(right) > 1 and setup.can_use_nccl:
         yield frameworks.check_all_reduce(right, seconds)
         yield frameworks.check_peer_copies(right, seconds)
     else:

@@ -97,20 +97,22 @@ def check_nodes(team: Team, seconds: float | None) -> Iterator[Check]:
 
 
 def _inventory(seconds: float | None) -> Inventory:
-    checks = list(local.check_machine(True, seconds))
-    details = {check.name: check.detail for check in checks if check.status == "passed"}
+    setup = local.Setup()
+    checks = list(local.check_machine(True, seconds, setup))
     versions = {
-        "torch": details.get("torch", "none"),
-        "driver": details.get("driver", "none").partition(",")[0],
+        "torch": setup.torch,
+        "driver": setup.driver,
         "Python": platform.python_version(),
         "outboard": importlib.metadata.version("outboard"),
     }
-    has_nccl = "NCCL" in versions["torch"] and any(
-        name.startswith("computation on") for name in details
-    )
     variables = {name: os.environ[name] for name in _VARIABLES if os.environ.get(name)}
     return Inventory(
-        socket.gethostname(), checks, versions, has_nccl, interfaces.has_usable_name(), variables
+        socket.gethostname(),
+        checks,
+        versions,
+        setup.can_use_nccl,
+        interfaces.has_usable_name(),
+        variables,
     )
 
 

@@ -23,14 +23,14 @@ class Node(msgspec.Struct, frozen=True):
     greeting: str  # What its listeners answer. An address may well lead to another machine.
     ports: dict[str, int]  # "ephemeral", and on the first node perhaps "rendezvous".
     ephemeral_range: str
-    in_use: str  # Its address on the way by which the nodes are in touch.
+    in_use: str  # The node's address on the network that the nodes now talk over.
 
 
 class Attempt(msgspec.Struct, frozen=True):
     source: int
     target: int
     interface: str  # The target's.
-    kind: str  # Of port.
+    kind: str  # "rendezvous" or "ephemeral"
     result: str
     own_address: str = ""
 

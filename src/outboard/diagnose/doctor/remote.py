@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import msgspec
 
 from outboard import settings
+from outboard.credentials import find_token
 from outboard.diagnose.doctor.checks import Check, Verdict, failed, passed, skipped, warning
 from outboard.errors import (
     BadSetting,
@@ -23,7 +24,6 @@ from outboard.remote.ssh import Login
 from outboard.remote.target import Say, Target
 from outboard.wire import handshake, proof
 from outboard.wire.address import Address, parse_address
-from outboard.wire.token import find_token
 
 SLOW_ROUND_TRIP_SECONDS = 0.1
 _STEPS = ("port", "protocol", "token", "versions", "CUDA on the server", "round trip")
@@ -141,7 +141,9 @@ def _why_no_server(login: Login) -> Iterator[Check]:
     else:
         cause = explain_text(facts["driver_problem"] or "").cause or "no-nvidia-driver"
         yield failed("host: driver", cause, f"{host} has no working NVIDIA driver.")
-    told = explain_text("\n".join(login.ask("logs").splitlines()[-5:]))
-    detail = f"None is running on {host}." + (f" Its log ends: {told.text}" if told.cause else "")
-    remedies = told.remedies or (f"Run `outboard deploy {host}`.",)
-    yield failed("server", told.cause or "rgpu-deploy-failed", detail, *remedies)
+    diagnosis = explain_text("\n".join(login.ask("logs").splitlines()[-5:]))
+    detail = f"None is running on {host}." + (
+        f" Its log ends: {diagnosis.text}" if diagnosis.cause else ""
+    )
+    remedies = diagnosis.remedies or (f"Run `outboard deploy {host}`.",)
+    yield failed("server", diagnosis.cause or "rgpu-deploy-failed", detail, *remedies)

@@ -11,8 +11,8 @@ from pathlib import Path
 from outboard.diagnose.doctor.checks import Check, failed, passed, skipped, warning
 from outboard.explain.causes import CAUSES
 from outboard.explain.explanations import explain_text
-from outboard.gpus.records import size_text
 from outboard.process import children
+from outboard.units import size_text
 
 MIN_SHARED_BYTES = MIN_DISK_BYTES = 1 << 30
 CONTAINER_SHARED_BYTES = 64 << 20  # The engines' default, which one batch of images fills.
@@ -99,11 +99,11 @@ def _variables() -> Iterator[Check]:
 def _kernel_log() -> Check:
     name = "kernel log"
     program = shutil.which("dmesg")
-    outcome = program and children.run([children.Job([program])], _DMESG_SECONDS)[0]
+    outcome = program and children.run_one([program], _DMESG_SECONDS)
     if not outcome or outcome.exit_code != 0:
         return skipped(name, "You may not read it.")
     lines = [line for line in outcome.output.splitlines() if re.search("NVRM|SXid", line)]
-    told = explain_text("\n".join(lines))
-    if told.cause and CAUSES[told.cause].fault == "device":
-        return warning(name, told.cause, told.text or "")
+    diagnosis = explain_text("\n".join(lines))
+    if diagnosis.cause and CAUSES[diagnosis.cause].fault == "device":
+        return warning(name, diagnosis.cause, diagnosis.text or "")
     return passed(name, "It shows no hardware fault of a GPU.")

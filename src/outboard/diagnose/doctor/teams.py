@@ -16,7 +16,7 @@ from outboard.diagnose.doctor.checks import Check, failed
 from outboard.diagnose.doctor.nodes import Team, check_nodes
 from outboard.explain.explanations import explain_text
 from outboard.remote.ssh import ssh_command
-from outboard.remote.ssh_errors import Complaints
+from outboard.remote.ssh_errors import SshErrors
 from outboard.remote.target import Say, Target
 
 MAX_LINE_BYTES = 16 << 20
@@ -103,10 +103,10 @@ def over_ssh(targets: Sequence[Target], seconds: float | None, say: Say) -> list
 
 
 def _pass_on_warnings(target: Target, errors: IO[bytes], say: Say) -> None:
-    complaints = Complaints(target.host, say)
+    ssh_errors = SshErrors(target.host, say)
     errors.seek(0)
-    complaints.feed(errors.read(MAX_LINE_BYTES))
-    complaints.pass_on_warnings()
+    ssh_errors.feed(errors.read(MAX_LINE_BYTES))
+    ssh_errors.pass_on_warnings()
 
 
 def _lost(target: Target, errors: IO[bytes]) -> Check:

@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from outboard import settings
 from outboard.diagnose.profile.shares import STEP, WARM_UP_STEPS
+from outboard.pytorch import patching
 
 
 class _Capture:
@@ -81,10 +82,10 @@ def install() -> None:
     steps, _, folder = settings.PROFILE.read().partition(" ")
     capture = _Capture(int(steps), Path(folder))
     register_optimizer_step_post_hook(capture.after_step)
-    prepare = torch.autograd.profiler.profile._prepare_trace
+    prepare = patching.original("torch.autograd.profiler:profile._prepare_trace")
 
     def prepare_alone(profiler: Any) -> None:
         capture.make_way()
         prepare(profiler)
 
-    torch.autograd.profiler.profile._prepare_trace = prepare_alone  # type: ignore[assignment,method-assign]
+    patching.put("torch.autograd.profiler:profile._prepare_trace", prepare_alone)

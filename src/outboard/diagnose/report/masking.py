@@ -11,9 +11,9 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from outboard.credentials import find_token
 from outboard.diagnose.report.randomness import random_spans
 from outboard.errors import BadSetting
-from outboard.wire.token import find_token
 
 HIDDEN = "[removed]"
 _MIN_SECRET_CHARS = 6

@@ -29,7 +29,7 @@ def _triples(word: str) -> list[str]:
 
 @functools.cache
 def _usual_triples() -> frozenset[str]:
-    """Those of Python's own manual, and of this field's messages."""
+    """Return the letter triples of Python's own manual, and of GPU error messages."""
     text = " ".join([*topics.values(), *map(repr, CAUSES.values())]).lower()
     return frozenset(each for word in set(re.findall("[a-z]{3,}", text)) for each in _triples(word))
 

@@ -2,36 +2,36 @@
 
 import contextlib
 import importlib.metadata
+import json
 import os
 import platform
 import re
-import tempfile
 from typing import Any
 
 import msgspec
 
-from outboard import private, settings
+from outboard import private, settings, stored
 from outboard.diagnose.doctor.remote import check_configured_server, torch_version
 from outboard.diagnose.report import quoting
 from outboard.diagnose.report.masking import mask
-from outboard.errors import printable
+from outboard.errors import BadSetting, printable
 from outboard.explain.explanations import Explanation
 from outboard.explain.lines import without_escapes
 from outboard.gpus import survey
-from outboard.gpus.records import size_text
+from outboard.units import size_text
 
-FORMAT_VERSION = 1
-MAX_FILE_BYTES = 1 << 20
+FORMAT = stored.Format(json.loads, 1 << 20)
+_LAST_FAILURE = "last-failure.json"
 
 
-class Run(msgspec.Struct, frozen=True):
+class ReportedRun(msgspec.Struct, frozen=True):
     command: str | None = None
     exit_code: int | None = None
     when: str | None = None
-    told: Explanation | None = None
+    diagnosis: Explanation | None = msgspec.field(default=None, name="told")
     tail: str = ""
     remote: dict[str, Any] = {}  # What the device noted at its exit: server and statistics.
-    version: int = FORMAT_VERSION
+    version: int = FORMAT.version
 
 
 def tail_of(output: bytes, is_cut: bool) -> str:
@@ -40,24 +40,24 @@ def tail_of(output: bytes, is_cut: bool) -> str:
     return "\n".join(line.rpartition("\r")[2] for line in text.rstrip().split("\n")[is_cut:])
 
 
-def _quoted(run: Run) -> Run:
+def _quoted(run: ReportedRun) -> ReportedRun:
     """Return it with only what a report needs, and that masked."""
-    told = run.told and msgspec.structs.replace(
-        run.told,
-        text=run.told.text and "\n".join(map(quoting.of_line, run.told.text.split("\n"))),
-        traceback=run.told.traceback and quoting.of_output(run.told.traceback),
+    diagnosis = run.diagnosis and msgspec.structs.replace(
+        run.diagnosis,
+        text=run.diagnosis.text and "\n".join(map(quoting.of_line, run.diagnosis.text.split("\n"))),
+        traceback=run.diagnosis.traceback and quoting.of_output(run.diagnosis.traceback),
     )
     command = run.command and quoting.of_command(run.command)
-    run = msgspec.structs.replace(run, command=command, told=told, tail=quoting.of_output(run.tail))
-    return msgspec.convert(_masked(msgspec.to_builtins(run)), Run)
+    run = msgspec.structs.replace(
+        run, command=command, diagnosis=diagnosis, tail=quoting.of_output(run.tail)
+    )
+    return msgspec.convert(_masked(msgspec.to_builtins(run)), ReportedRun)
 
 
-def remember(run: Run) -> None:
+def remember(run: ReportedRun) -> None:
     with contextlib.suppress(OSError):
         folder = private.make_folder(settings.cache_folder())
-        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as draft:  # With mode 0600.
-            draft.write(msgspec.json.encode(_quoted(run)))
-        os.replace(draft.name, folder / "last-failure.json")
+        stored.write(folder / _LAST_FAILURE, msgspec.json.encode(_quoted(run)))
 
 
 def _masked(value: Any) -> Any:
@@ -66,25 +66,22 @@ def _masked(value: Any) -> Any:
     return mask(value.encode(errors="replace").decode()) if isinstance(value, str) else value
 
 
-def last_failure() -> Run:
-    with (
-        contextlib.suppress(OSError, msgspec.DecodeError),
-        (settings.cache_folder() / "last-failure.json").open("rb") as file,
-    ):
-        if (
-            run := msgspec.json.decode(file.read(MAX_FILE_BYTES), type=Run)
-        ).version == FORMAT_VERSION:
-            return run
-    return Run()
+def last_failure() -> ReportedRun:
+    with contextlib.suppress(BadSetting):
+        path = settings.cache_folder() / _LAST_FAILURE
+        return FORMAT.read(path, lambda fields: msgspec.convert(fields, ReportedRun))
+    return ReportedRun()
 
 
-def write_report(run: Run) -> str:
+def write_report(run: ReportedRun) -> str:
     run = _quoted(run)
-    told, facts = run.told, _masked(_facts(run))
+    diagnosis, facts = run.diagnosis, _masked(_facts(run))
     error = "No failure is known. Run `outboard report -- COMMAND`, or give `--log FILE`."
-    if told:
-        quoted = f"\n\n{_fenced(told.traceback or told.text or '')}" if told.text else ""
-        error = f"Cause: {told.cause or 'none known'}. {told.summary}{quoted}"
+    if diagnosis:
+        quoted = (
+            f"\n\n{_fenced(diagnosis.traceback or diagnosis.text or '')}" if diagnosis.text else ""
+        )
+        error = f"Cause: {diagnosis.cause or 'none known'}. {diagnosis.summary}{quoted}"
     statistics = "\n".join(
         f"{name}: {value}" for name, value in run.remote.get("stats", {}).items()
     )
@@ -107,7 +104,7 @@ def write_report(run: Run) -> str:
     return printable(f"# Problem report\n{body}")
 
 
-def _facts(run: Run) -> dict[str, str]:
+def _facts(run: ReportedRun) -> dict[str, str]:
     machine, server = survey.read(), run.remote.get("server")
     if not server and os.environ.get(settings.OPSERVER.name):
         shown = (

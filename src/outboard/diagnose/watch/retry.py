@@ -3,19 +3,13 @@
 import os
 from dataclasses import dataclass
 
+from outboard.explain.causes import CAUSES
 from outboard.explain.explanations import Explanation, of_cause, placed
 from outboard.explain.memory import LARGE_SHARE
 from outboard.gpus import allocation, survey
 from outboard.gpus.records import Gpu
 
 MAX_RETRIES = 3
-_OF_THE_DEVICE = (
-    "gpu-held-by-others",
-    "gpu-ecc-error",
-    "gpu-fell-off-bus",
-    "gpu-unresponsive",
-    "no-visible-gpu",
-)
 
 
 @dataclass(frozen=True)
@@ -33,30 +27,35 @@ def gpus_used(gpus: tuple[Gpu, ...], variables: dict[str, str], ranks: int | Non
 
 
 def with_this_machine(
-    told: Explanation, variables: dict[str, str], ranks: int | None
+    diagnosis: Explanation, variables: dict[str, str], ranks: int | None
 ) -> Explanation:
     """Running out of memory while making a context gives no numbers. The machine has them."""
-    if told.cause == "gpu-held-by-others" or (told.cause == "cuda-oom" and not told.memory):
+    if diagnosis.cause == "gpu-held-by-others" or (
+        diagnosis.cause == "cuda-oom" and not diagnosis.memory
+    ):
         for gpu in gpus_used(survey.read().gpus, variables, ranks):
             total, free = gpu.total_bytes or 0, gpu.free_bytes or 0
-            if total and (told.cause != "cuda-oom" or free < LARGE_SHARE * total):
+            if total and (diagnosis.cause != "cuda-oom" or free < LARGE_SHARE * total):
                 holders = "; ".join(map(str, gpu.holders[:5])) or "a process that is not visible"
                 return placed(
-                    of_cause("gpu-held-by-others", f"GPU {gpu.index} is held by {holders}."), told
+                    of_cause("gpu-held-by-others", f"GPU {gpu.index} is held by {holders}."),
+                    diagnosis,
                 )
-    return told
+    return diagnosis
 
 
 def choose(
-    told: Explanation, variables: dict[str, str], ranks: int | None, failed: set[int]
+    diagnosis: Explanation, variables: dict[str, str], ranks: int | None, failed: set[int]
 ) -> Move | None:
     """Return None if no GPU can help. `failed` gathers the indices of those that were tried."""
-    if told.cause not in _OF_THE_DEVICE:
+    if not (diagnosis.cause and CAUSES[diagnosis.cause].is_of_one_gpu):
         return None
-    needed_bytes = told.memory.own_bytes + told.memory.asked_bytes if told.memory else 0
+    needed_bytes = (
+        diagnosis.memory.own_bytes + diagnosis.memory.asked_bytes if diagnosis.memory else 0
+    )
     machine = survey.survey(max(needed_bytes, survey.MIN_FREE_BYTES))
     used = gpus_used(machine.gpus, variables, ranks)
-    # Of several, those that are now seen not to work are to blame. If none is, all are.
+    # Blame the job's GPUs that now fail a check. If all pass, blame all.
     failed.update(gpu.index for gpu in [gpu for gpu in used if not gpu.works] or used)
     fit = [gpu for gpu in machine.gpus if gpu.works and gpu.index not in failed]
     fit.sort(key=lambda gpu: (gpu not in used, -(gpu.free_bytes or 0)))

@@ -23,10 +23,10 @@ class Sign:
     words: str
     weight: Weight | None = None  # None is its cause's.
     near: str = ""  # A regular expression that the lines around it must match, in any case.
-    unless: str = ""  # One that its own line must not.
-    line: str = ""  # One that its own line must, in this case.
-    amid: str = ""  # Words, written like its own, that must be within a few pages of it.
-    not_amid: str = ""  # Words that must not.
+    unless: str = ""  # A regular expression that the sign's line must not match.
+    line: str = ""  # A case-sensitive regular expression that the sign's line must match.
+    amid: str = ""  # Words, in the form of `words`, that must be within a few pages.
+    not_amid: str = ""  # Words that must not be within a few pages.
 
 
 @dataclass(frozen=True)
@@ -43,3 +43,10 @@ class Cause:
     can_follow: bool = False  # A bug that killed one process can bring it about.
     # A job can print it and go on. Unless it was raised, later progress then rules it out.
     is_survivable: bool = False
+    is_aftermath: bool = False  # The other ranks suffer this when one rank dies.
+    is_of_one_gpu: bool = False  # `watch --retry` may move the job to another GPU.
+    is_reported_late: bool = False  # CUDA raises it at a later call than the one that failed.
+    last_words: str = (
+        ""  # A regular expression for a line that shows it only if the log ends there.
+    )
+    only_without_figures: tuple[str, ...] = ()  # Remedies that a message's memory figures rule out.

@@ -23,6 +23,7 @@ CAUSES = (
             "block: [#], thread: [#] Assertion",
         ),
         explains=("illegal-memory-access",),
+        is_reported_late=True,
     ),
     Cause(
         "illegal-memory-access",
@@ -45,6 +46,7 @@ CAUSES = (
             ),
             Sign("NVRM: Xid", line=r"Xid \(.*\): (13|31),"),
         ),
+        is_reported_late=True,
     ),
     Cause(
         "mixed-devices",
@@ -164,6 +166,7 @@ CAUSES = (
             "library initialization failed)",
         ),
         weight=Weight.SYMPTOM,
+        is_reported_late=True,
     ),
     Cause(
         "native-crash",

@@ -54,6 +54,7 @@ CAUSES = (
         ),
         can_follow=True,
         is_survivable=True,
+        last_words="server socket has failed to listen on any",
     ),
     Cause(
         "dist-env-missing",
@@ -180,6 +181,8 @@ CAUSES = (
         ),
         is_survivable=True,
         weight=Weight.SYMPTOM,
+        is_aftermath=True,
+        last_words="(distributed|ddp): GLOBAL_RANK|Waiting in store based barrier",
     ),
     Cause(
         "nccl-duplicate-gpu",
@@ -253,6 +256,7 @@ CAUSES = (
             Sign("WARN socketPollConnect", Weight.SYMPTOM, near=r"\A(?![\s\S]*retrying)"),
         ),
         can_follow=True,
+        is_aftermath=True,
     ),
     Cause(
         "nccl-p2p-broken",
@@ -313,6 +317,7 @@ CAUSES = (
             "NCCL (error|failure) … internal error",
         ),
         weight=Weight.BYSTANDER,
+        is_aftermath=True,
     ),
     Cause(
         "collective-timeout",
@@ -338,6 +343,7 @@ CAUSES = (
             "are waiting for remainder of ranks for more than",
         ),
         weight=Weight.SYMPTOM,
+        is_aftermath=True,
     ),
     Cause(
         "collective-mismatch",
@@ -394,6 +400,7 @@ CAUSES = (
         ),
         weight=Weight.BYSTANDER,
         explains=("nccl-system-error",),
+        is_aftermath=True,
     ),
     Cause(
         "ddp-unused-parameters",

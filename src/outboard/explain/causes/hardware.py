@@ -21,6 +21,7 @@ CAUSES = (
             Sign("Xid(| error| code) (48|64|94|95|140)", unless=r"\bno\b|ignor"),
         ),
         explains=("illegal-memory-access", "gpu-unresponsive"),
+        is_of_one_gpu=True,
     ),
     Cause(
         "gpu-fell-off-bus",
@@ -40,6 +41,7 @@ CAUSES = (
             Sign("Xid(| error| code) (79)", unless=r"\bno\b|ignor"),
         ),
         explains=("gpu-unresponsive", "illegal-memory-access", "cuda-init-failed", "nvlink-error"),
+        is_of_one_gpu=True,
     ),
     Cause(
         "nvlink-error",
@@ -81,5 +83,6 @@ CAUSES = (
             Sign("NVRM: Xid", line=r"Xid \(.*\): (119|120),"),
             Sign("Xid(| error| code) (119|120)", unless=r"\bno\b|ignor"),
         ),
+        is_of_one_gpu=True,
     ),
 )

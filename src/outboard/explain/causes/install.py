@@ -45,6 +45,7 @@ CAUSES = (
         ),
         weight=Weight.SYMPTOM,
         is_survivable=True,
+        is_of_one_gpu=True,
     ),
     Cause(
         "cpu-only-torch",

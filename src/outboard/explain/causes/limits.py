@@ -5,6 +5,10 @@ from outboard.explain.causes.base import Cause, Sign, Weight
 # torchrun's summary also lists the ranks that it killed itself, after another had failed.
 _KILLED_BY_LAUNCHER = "(forcefully exiting via|first observed failure … exitcode: 1 pid)"
 
+_CHECK_OTHERS = (
+    "If it failed at the very start, others may hold the memory. `outboard gpus` shows who."
+)
+
 CAUSES = (
     Cause(
         "cuda-oom",
@@ -20,8 +24,7 @@ CAUSES = (
             "--checkpoint-activations and --strategy fsdp.",
             "Drop tensors that are kept between steps: log `loss.item()`, and evaluate under "
             "`torch.no_grad()`.",
-            "If it failed at the very start, others may hold the memory. `outboard gpus` shows "
-            "who.",
+            _CHECK_OTHERS,
         ),
         signs=(
             Sign("(CUDA|HIP) out of memory", unless="more than 1EB"),
@@ -46,6 +49,7 @@ CAUSES = (
             "Out of memory allocating # bytes",
         ),
         is_survivable=True,
+        only_without_figures=(_CHECK_OTHERS,),
     ),
     Cause(
         "gpu-held-by-others",
@@ -65,6 +69,7 @@ CAUSES = (
             "Free memory on device … on startup is less than desired",
         ),
         explains=("cuda-oom",),
+        is_of_one_gpu=True,
     ),
     Cause(
         "host-oom-kill",

@@ -64,6 +64,8 @@ CAUSES = (
             "(TERM_OWNER|TERM_ADMIN)",
         ),
         weight=Weight.SYMPTOM,
+        is_aftermath=True,
+        last_words="^(Terminated|Hangup)$",
     ),
     Cause(
         "job-rejected",

@@ -1,4 +1,4 @@
 """What runs on the host, before outboard is there. It is sent as source over ssh's stdin.
 
-So these modules use only the standard library and each other, by relative imports.
+So these modules import only the standard library, and the modules that `remote/ssh.py` sends.
 """

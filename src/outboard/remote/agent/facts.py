@@ -1,15 +1,14 @@
 """What must be known of a host before anything is downloaded to it."""
 
-import contextlib
 import ctypes
 import importlib.util
 import re
 import shutil
-import subprocess
 import sys
 from typing import Any
 
-from .base import ROOT
+from outboard.process import children
+from outboard.remote.agent.base import ROOT
 
 SMI_SECONDS = 30
 
@@ -49,12 +48,10 @@ def _from_nvml() -> dict[str, Any] | None:
 
 def _smi(field: str) -> str:
     command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
-    with contextlib.suppress(OSError, subprocess.TimeoutExpired):
-        done = subprocess.run(
-            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=SMI_SECONDS
-        )
-        return (done.stdout + done.stderr).decode(errors="replace")[:2000].strip()
-    return ""
+    if not shutil.which(command[0]):
+        return ""
+    done = children.run_one(command, SMI_SECONDS, splits_output=True)
+    return (done.output + done.errors)[:2000].strip()
 
 
 def _from_smi() -> dict[str, Any]:

@@ -15,11 +15,13 @@ import sys
 import time
 from typing import Any
 
-from .base import CACHE, ROOT, Problem, tell
-from .removing import missing_folders, note_as_made
+from outboard.errors import CannotDeploy
+from outboard.remote.agent.base import CACHE, ROOT, tell
+from outboard.remote.agent.removing import missing_folders, note_as_made
 
 MAX_LINE_BYTES = 2000
 _PROGRESS_SECONDS = 2
+_PIP_WITH_RAW_PROGRESS = 25
 _INSPECT = """
 import importlib.metadata, json, sys
 def version(name):
@@ -30,7 +32,7 @@ def version(name):
 print(json.dumps({name: version(name) for name in sys.argv[1:]}))
 """
 
-_lock: list[int] = []  # Its descriptor, while this agent holds it.
+_lock: list[int] = []  # The lock's descriptor, while this agent holds the lock.
 
 
 def try_lock(who: str) -> str | None:
@@ -83,7 +85,7 @@ def put_code(digest: str, files: dict[str, str]) -> str:
 def locate(python: str) -> str:
     if found := shutil.which(os.path.expanduser(python)):
         return os.path.abspath(found)
-    raise Problem(
+    raise CannotDeploy(
         f"The host has no {python}.",
         "Name another with --remote-python, or give --remote-python '' to have an environment "
         "made.",
@@ -103,7 +105,9 @@ def versions(python: str, names: list[str]) -> dict[str, str | None]:
         return dict(json.loads(done.stdout.splitlines()[-1]))
     except (ValueError, IndexError):
         text = done.stderr.decode(errors="replace").strip()[-500:]
-        raise Problem(f"{python} does not run: {text}", "Repair it, or name another.") from None
+        raise CannotDeploy(
+            f"{python} does not run: {text}", "Repair it, or name another."
+        ) from None
 
 
 def environment(*paths: str) -> dict[str, str]:
@@ -139,10 +143,9 @@ def add_packages(python: str, name: str, requirements: list[str], indexes: dict[
 
 def _pip(python: str, arguments: list[str], indexes: dict[str, str]) -> None:
     command = [python, "-P", "-m", "pip", "install", "--no-cache-dir", "--no-input", "--no-user"]
-    usage = subprocess.run([*command, "--help"], stdin=subprocess.DEVNULL, capture_output=True)
-    if usage.returncode != 0:
-        raise Problem(f"{python} has no pip.", f"Run `{python} -m ensurepip` on the host.")
-    style = "raw" if re.search(rb"\braw\b", usage.stdout) else "off"
+    if not (version := versions(python, ["pip"])["pip"]):
+        raise CannotDeploy(f"{python} has no pip.", f"Run `{python} -m ensurepip` on the host.")
+    style = "raw" if int(version.partition(".")[0]) >= _PIP_WITH_RAW_PROGRESS else "off"
     scratch = ROOT / "scratch"  # /tmp is often too small for torch.
     shutil.rmtree(scratch, ignore_errors=True)
     scratch.mkdir()
@@ -160,7 +163,7 @@ def _run(command: list[str], variables: dict[str, str], activity: str) -> None:
         "stdout": subprocess.PIPE,
         "stderr": subprocess.STDOUT,
     }
-    # It shares the lock, so no other deployment starts while an orphaned pip still writes.
+    # The child shares the lock, so no other deployment starts while an orphaned pip writes.
     with subprocess.Popen(
         command, env=environment() | variables, pass_fds=_lock, **options
     ) as child:
@@ -182,7 +185,7 @@ def _run(command: list[str], variables: dict[str, str], activity: str) -> None:
             child.kill()
             raise
     if child.returncode != 0:
-        raise Problem(
+        raise CannotDeploy(
             f"{activity} failed on the host: {' '.join(last_lines)}",
             "\nCheck its network and disk, and deploy again. --index-url names a mirror, and "
             "--remote-python an environment that already has torch.",

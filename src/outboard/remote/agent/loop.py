@@ -6,8 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import facts, installing, removing, serving
-from .base import Problem, tell
+from outboard.errors import OutboardError
+from outboard.remote.agent import facts, installing, removing, serving
+from outboard.remote.agent.base import tell
 
 MAX_REQUEST_CHARS = 16 << 20
 _REQUESTS: tuple[Callable[..., Any], ...] = (
@@ -28,13 +29,13 @@ def serve() -> None:
     os.umask(0o077)
     tell("done", None)
     while line := sys.stdin.readline(MAX_REQUEST_CHARS):
-        if not line.strip():  # It only ends a `watch`.
+        if not line.strip():  # An empty line only ends a `watch`.
             continue
         name, *arguments = json.loads(line)
         try:
             tell("done", functions[name](*arguments))
-        except Problem as problem:
-            tell("problem", problem.args)
+        except OutboardError as error:
+            tell("problem", [str(error), ""])
         except BrokenPipeError:
             return
         except OSError as error:

@@ -10,7 +10,8 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from .base import CACHE, LOG, NODE, ROOT, TOKEN, Problem, read_record, write_record
+from outboard.errors import CannotDeploy
+from outboard.remote.agent.base import CACHE, LOG, NODE, ROOT, TOKEN, read_record, write_record
 
 _MADE = ROOT / "made.json"
 _DIGEST = "[0-9a-f]{16}"
@@ -21,9 +22,9 @@ _OURS = {  # Each folder, and the names in it that are ours.
     ROOT / "packages": f"{_DIGEST}|draft",
     ROOT / "code": f"{_DIGEST}|draft",
     ROOT / "choices": r".+\.(json|draft)",
-    ROOT: r"scratch|made\.(json|draft)|lock",
+    ROOT: r"scratch|made\.json|(made|\.\w+)\.draft|lock",
 }
-_IN_A_NODES_FOLDER = rf"{_DIGEST}\.(json|draft|out|users)"
+_IN_A_NODES_FOLDER = rf"{_DIGEST}\.(json|draft|out|users)|\.\w+\.draft"
 
 
 def missing_folders() -> set[Path]:
@@ -78,7 +79,7 @@ def delete_unsorted_uploads() -> list[str]:
 def check_removal() -> None:
     for record in ROOT.glob("servers/*/*.json"):
         if record.parent.name != NODE:
-            raise Problem(
+            raise CannotDeploy(
                 f"{record.parent.name} shares this home folder, and its server uses the same "
                 "files. Nothing was stopped or removed.",
                 f"Run `outboard deploy --stop` for it first, or delete {record.parent} if that "

@@ -19,9 +19,22 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from .base import HOME, LOG, NODE, NOTE, ROOT, TOKEN, Problem, read_record, tell, write_record
-from .installing import environment
-from .removing import note_as_made, unsorted_uploads
+from outboard.errors import CannotDeploy
+from outboard.process.locks import is_locked
+from outboard.process.table import Process, Processes
+from outboard.remote.agent.base import (
+    HOME,
+    LOG,
+    NODE,
+    NOTE,
+    ROOT,
+    TOKEN,
+    read_record,
+    tell,
+    write_record,
+)
+from outboard.remote.agent.installing import environment
+from outboard.remote.agent.removing import note_as_made, unsorted_uploads
 
 MAX_LOG_BYTES = 10 << 20  # A longer one is set aside when a server starts.
 LOG_TAIL_BYTES = 16 << 10
@@ -29,24 +42,17 @@ STOP_SECONDS = 10
 _FOLDER = ROOT / "servers" / NODE
 _CHOICES = ROOT / "choices" / f"{NODE}.json"
 _ESTABLISHED = "01"
-_ASK_TOKEN = "from outboard.wire.token import ensure_token; print('\\n' + ensure_token())"
+_ASK_TOKEN = "from outboard.credentials import ensure_token; print('\\n' + ensure_token())"
 
+_processes = Processes()
 _held: list[IO[bytes]] = []
 _notes_told: dict[str, int] = {}
 
 
-def _process(pid: int | str) -> tuple[int, str] | None:
-    """Return a living process's parent, and what tells it from a later one with its number."""
-    try:
-        fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].decode().split()
-    except OSError:
-        return None
-    return None if fields[0] == "Z" else (int(fields[1]), fields[19])
-
-
 def _birth(pid: int) -> str | None:
-    found = _process(pid)
-    return found and Path("/proc/sys/kernel/random/boot_id").read_text().strip() + found[1]
+    """Return what tells a living process from a later one with its id."""
+    found = _processes.find(pid)
+    return f"{_processes.boot_id()}{found.start}" if found else None
 
 
 def _is_alive(record: dict[str, Any]) -> bool:
@@ -57,13 +63,12 @@ def _records() -> Iterator[dict[str, Any]]:
     return filter(None, map(read_record, sorted(_FOLDER.glob("*.json"))))
 
 
-def _is_held(name: str) -> bool:
-    with contextlib.suppress(FileNotFoundError), (_FOLDER / f"{name}.users").open("r+b") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
+def _count_sessions(record: dict[str, Any], every: list[Process]) -> int:
+    """A session is a child of the server. A leased server is itself a child of its record's."""
+    servers = {record["pid"]}
+    if record.get("is_leased"):
+        servers = {process.pid for process in every if process.parent == record["pid"]}
+    return sum(process.parent in servers for process in every)
 
 
 def _connected_ports() -> set[int]:
@@ -77,15 +82,11 @@ def _connected_ports() -> set[int]:
 
 
 def survey() -> dict[str, Any]:
-    parents = [
-        found[0] for pid in os.listdir("/proc") if pid.isdigit() and (found := _process(pid))
-    ]
+    every = _processes.every()
     servers = [record for record in _records() if _is_alive(record)]
     for record in servers:
-        record["sessions"], record["is_held"] = (
-            parents.count(record["pid"]),
-            _is_held(record["name"]),
-        )
+        record["sessions"] = _count_sessions(record, every)
+        record["is_held"] = is_locked(_FOLDER / f"{record['name']}.users")
         if not os.path.exists(record.get("socket", "/")):  # A cleaner of /tmp has taken it.
             record["socket"] = None
         record["has_tcp_client"] = bool(record["port"]) and record["port"] in _connected_ports()
@@ -195,11 +196,11 @@ def _pass_on_notes(name: str) -> str:
     return text
 
 
-def _death(what: str, log_start: int) -> Problem:
+def _death(what: str, log_start: int) -> CannotDeploy:
     lines = logs(log_start).splitlines()
     is_traceback = "Traceback (most recent call last):" in lines
     cause = "\n".join(lines[-1:] if is_traceback else lines[-24:]) or "It logged nothing."
-    return Problem(f"{what}:\n{cause}", f"\nThe log is {LOG} on the host (~/opserver.log).")
+    return CannotDeploy(f"{what}:\n{cause}", f"\nThe log is {LOG} on the host (~/opserver.log).")
 
 
 def logs(start: int = 0) -> str:

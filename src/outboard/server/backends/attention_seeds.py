@@ -29,7 +29,7 @@ def move_seeds_as_needed() -> torch.library.Library:
         return native.call_boxed(keys, *arguments, **keywords)
 
     library = torch.library.Library("aten", "IMPL")
-    with warnings.catch_warnings(action="ignore"):  # That a kernel is replaced.
+    with warnings.catch_warnings(action="ignore"):  # PyTorch warns that a kernel is replaced.
         library.impl(_BACKWARD, backward, "CUDA", with_keyset=True)
     return library
 

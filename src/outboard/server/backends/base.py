@@ -62,8 +62,8 @@ class Backend(Protocol):
     def holders(self) -> str:
         """Say who has the memory of the devices in use, if that can be known."""
 
-    def rest(self) -> None:
-        """Use a moment with nothing to do."""
+    def release_free_memory(self) -> None:
+        """Give unused memory back to the system. This is called when the session is idle."""
 
     def expect_upload(self, storage: torch.UntypedStorage) -> None: ...
 
@@ -86,3 +86,10 @@ def memory_at(address: int, size: int) -> memoryview:
 
 def set_state(generator: torch.Generator, state: bytes) -> int:
     return generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8)).initial_seed()
+
+
+class DeviceBroken(Exception):
+    """The device can run nothing more in this process, as after a device-side assert."""
+
+    def __init__(self, error: BaseException) -> None:
+        super().__init__(str(error).strip().partition("\n")[0])

@@ -54,7 +54,7 @@ class CpuBackend:
         self._shares = [self._fraction] * count
         _add_cudas_kernels()
         if memory_fraction is None and hasattr(self._libc, "malloc_trim"):
-            # Keep freed blocks for the next step, as CUDA's allocator does, until `rest`.
+            # Keep freed blocks for the next step, as CUDA's allocator does, until idle.
             self._libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
             self._libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30)
         if memory_fraction is not None:
@@ -112,7 +112,7 @@ class CpuBackend:
 
     def memory(self, index: int, action: str) -> MemoryUse:
         if action == "empty_cache":
-            self.rest()
+            self.release_free_memory()
         return MemoryUse(None, self._budget_of(self._shares[index]), self._total_bytes)
 
     def limit_memory(self, index: int, fraction: float | None) -> float:
@@ -140,7 +140,7 @@ class CpuBackend:
     def holders(self) -> str:
         return ""
 
-    def rest(self) -> None:
+    def release_free_memory(self) -> None:
         if hasattr(self._libc, "malloc_trim"):
             self._libc.malloc_trim(0)  # Or freed tensors of under 32 MB stay with the process.
 

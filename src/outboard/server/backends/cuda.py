@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from outboard.diagnose.serving import who_holds_memory
+from outboard.pytorch import internals
 from outboard.server.backends.base import DeviceGraph, Fill, memory_at, set_state, try_allocating
 from outboard.server.backends.cuda_graphs import GraphMaker
 from outboard.wire.frames import CHUNK_BYTES
@@ -82,7 +83,7 @@ class CudaBackend:
 
     def configure_allocator(self, settings: str) -> str | None:
         try:
-            torch._C._accelerator_setAllocatorSettings(settings)
+            internals.set_allocator_settings(settings)
         except (RuntimeError, ValueError, IndexError) as error:
             return str(error).strip().partition("\n")[0]
         return None
@@ -144,7 +145,7 @@ class CudaBackend:
             self._holders_read_at = time.monotonic()
         return self._holders
 
-    def rest(self) -> None:
+    def release_free_memory(self) -> None:
         pass
 
     def expect_upload(self, storage: torch.UntypedStorage) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from outboard.pytorch import internals
 from outboard.server.backends.attention_seeds import move_seeds_as_needed
 
 _MUST_REGISTER = torch.__version__ < "2.14"  # Later releases register a generator as it draws.
@@ -65,8 +66,8 @@ class GraphMaker:
         except RuntimeError:
             self._spoiled.append(graph)
             with contextlib.suppress(RuntimeError):  # Newer releases have done this.
-                torch._C._cuda_endAllocateToPool(self._device.index, pool)
-            torch._C._cuda_releasePool(self._device.index, pool)
+                internals.end_allocating_to_pool(self._device.index, pool)
+            internals.release_pool(self._device.index, pool)
             for generator in generators:
                 generator.graphsafe_set_state(generator.clone_state())
             raise

@@ -8,6 +8,7 @@ from typing import Any
 import psutil
 import torch
 
+from outboard.pytorch import internals
 from outboard.wire import messages
 
 MAX_HISTORY_ENTRIES = 1_000_000
@@ -36,12 +37,12 @@ def _packed(snapshot: Any) -> bytes:
 def _record_history(device: torch.device, entries: int) -> None:
     """With no stacks: they would be the server's own."""
     entries = min(entries, MAX_HISTORY_ENTRIES)
-    torch.cuda.memory._record_memory_history("all" if entries else None, None, max_entries=entries)
+    internals.record_memory_history("all" if entries else None, None, max_entries=entries)
 
 
 def _sleep(device: torch.device, cycles: int) -> None:
     with torch.cuda.device(device):
-        torch.cuda._sleep(cycles)
+        internals.cuda_sleep(cycles)
 
 
 def _call_of(name: str, takes_device: bool) -> Call:
@@ -53,12 +54,12 @@ _ON_CUDA: dict[str, Call] = {
     **{name: _call_of(name, False) for name in _OF_THE_PROCESS},
     "nccl_version": lambda *_: torch.cuda.nccl.version(),
     "record_history": _record_history,
-    "snapshot": lambda device, _: _packed(torch.cuda.memory._snapshot(device)),
+    "snapshot": lambda device, _: _packed(internals.memory_snapshot(device)),
     "sleep": _sleep,
-    "fft_plans": lambda device, _: torch._cufft_get_plan_cache_size(device.index),
-    "most_fft_plans": lambda device, _: torch._cufft_get_plan_cache_max_size(device.index),
-    "limit_fft_plans": lambda device, n: torch._cufft_set_plan_cache_max_size(device.index, n),
-    "clear_fft_plans": lambda device, _: torch._cufft_clear_plan_cache(device.index),
+    "fft_plans": lambda device, _: internals.fft_plans(device.index),
+    "most_fft_plans": lambda device, _: internals.most_fft_plans(device.index),
+    "limit_fft_plans": lambda device, n: internals.limit_fft_plans(device.index, n),
+    "clear_fft_plans": lambda device, _: internals.clear_fft_plans(device.index),
 }
 # The test mode has no sensors, no caching allocator, no NCCL and no plans for FFTs.
 _ON_CPU: dict[str, Call] = {
@@ -76,6 +77,6 @@ _ON_CPU: dict[str, Call] = {
 }
 
 
-def perform(command: messages.Housekeeping, device: torch.device) -> Any:
+def perform(command: messages.CudaCall, device: torch.device) -> Any:
     calls = _ON_CUDA if device.type == "cuda" else _ON_CPU
     return calls[command.name](device, command.number)

@@ -8,24 +8,26 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-_C: Any = torch._C
-_HOMES = (_C._VariableFunctions, _C._nn, _C._linalg, _C._special, _C._fft, _C.TensorBase)
+from outboard.pytorch import internals
+
+_HOMES = (
+    *(internals.torch_functions, internals.nn_functions, internals.linalg_functions),
+    *(internals.special_functions, internals.fft_functions, internals.TensorBase),
+)
 
 
 class _Intercepted(Exception):
     """Carries the call that reached the dispatcher."""
 
 
-class _Intercept(TorchDispatchMode):
+class _Intercept(internals.TorchDispatchMode):  # type: ignore[misc]
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # Skipping it imports it, which takes seconds.
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        leaves = tree_leaves((args, sorted((kwargs or {}).items())))
+        leaves = internals.tree_leaves((args, sorted((kwargs or {}).items())))
         raise _Intercepted(op, [id(v) if torch.is_tensor(v) else repr(v) for v in leaves])
 
 
@@ -38,7 +40,7 @@ def find(op: Any, /, *arguments: Any, **keywords: Any) -> Callable[..., Any] | N
                 function(*arguments, **keywords)
         except _Intercepted as call:
             return call.args
-        except Exception:  # It takes other arguments.
+        except Exception:  # The binding takes other arguments.
             pass
         return None
 

@@ -13,17 +13,19 @@ from typing import Any, NamedTuple
 
 import torch
 
+from outboard.pytorch.layouts import DTYPES
 from outboard.server.backends.base import Backend
 from outboard.server.executor import bindings
-from outboard.server.memory.layouts import DTYPES, View, view_of
+from outboard.server.memory.layouts import InternedLayout, intern_layout
 from outboard.server.memory.storages import Storages, split_operand
 from outboard.server.operations.catalog import Kernel, Parameter, find_kernel, structured_out
+from outboard.server.operations.own import OwnKernels
 from outboard.wire import plans
 
 MAX_FORMS = 4096
 
 Invoke = Callable[[list[Any]], Any]  # Takes an entry: a plan's number, then operands.
-Find = Callable[[Any, View], torch.Tensor]
+Find = Callable[[Any, InternedLayout], torch.Tensor]
 _HOST = torch.device("cpu")
 _DEFAULT = "default"  # The type of an argument that can be left out.
 
@@ -40,15 +42,14 @@ class Context:
     backend: Backend
     storages: Storages
     generators: dict[int, torch.Generator]
-    # For the operations of wire/graphs.py. Each makes the function for one plan.
-    own_kernels: dict[str, Callable[[plans.Operation], Callable[..., Any]]]
+    own_kernels: OwnKernels
     forms: dict[Hashable, _Form] = field(default_factory=dict)
 
 
 class TensorOperand(NamedTuple):
     slot: int
     offset: int
-    view: View
+    layout: InternedLayout
     is_written: bool
 
 
@@ -65,7 +66,7 @@ def tensor_operands(operation: plans.Operation, operands: Sequence[Any]) -> Iter
         for part, item in pairs:
             if isinstance(part, plans.Layout):
                 slot, offset = split_operand(item)
-                yield TensorOperand(slot, offset, view_of(part), position in operation.writes)
+                yield TensorOperand(slot, offset, intern_layout(part), position in operation.writes)
 
 
 def prepare(
@@ -93,7 +94,7 @@ def prepare(
 
 
 def prepare_out(
-    operation: plans.Operation, context: Context, entry: list[Any], view: View
+    operation: plans.Operation, context: Context, entry: list[Any], layout: InternedLayout
 ) -> Callable[[list[Any], torch.Tensor], torch.Tensor] | None:
     """Return a function that also takes the tensor to write to, if that is just as good."""
     device = context.backend.device(operation.device)
@@ -103,7 +104,9 @@ def prepare_out(
     kernel = find_kernel(operation.name, operation.schema_digest)
     form, fields = _form_of(operation, kernel, context, None, out_op._schema.arguments[-1].name)
     if form.function is None:
-        example = torch.empty_strided(view.sizes, view.strides, dtype=view.dtype, device="meta")
+        example = torch.empty_strided(
+            layout.sizes, layout.strides, dtype=layout.dtype, device="meta"
+        )
         form.function = form.make(partial(bindings.find, out_op), *fields)(entry, example)
     return form.function and form.make(form.function, *fields)
 
@@ -128,7 +131,7 @@ def _form_of(
 
 
 class _NothingKept:
-    def __getitem__(self, slot: int) -> dict[View, Any]:
+    def __getitem__(self, slot: int) -> dict[InternedLayout, Any]:
         return {}
 
 
@@ -144,13 +147,13 @@ def _describe(
 ) -> tuple[Any, Any]:
     """Return all of an argument that a choice of overload can depend on, and its *part*.
 
-    That is a tensor's view, a constant's value, or else a function that decodes the operand.
+    That is a tensor's layout, a constant's value, or else a function that decodes the operand.
     """
     kind = type(argument)  # A match statement would take several times as long.
     part: Any = argument
     if kind is plans.Layout:
-        view = view_of(part)
-        return view.type, view
+        layout = intern_layout(part)
+        return layout.type, layout
     if kind is plans.Constant or argument is None:
         value = part and part.value
         named = parameter.names[value] if parameter.names and value is not None else value
@@ -159,7 +162,7 @@ def _describe(
         return tuple(map(type, value[:1])) if type(value) is list else type(value), named
     if kind is plans.Tensors:
         first = part.items[0] if part.items else None
-        first_type = view_of(first).type if type(first) is plans.Layout else first
+        first_type = intern_layout(first).type if type(first) is plans.Layout else first
         return (kind, first_type), _list_decoder(part.items, *lookups)
     if kind is plans.Numbers:
         count = len(part.kinds)
@@ -175,18 +178,18 @@ def _scalar_decoder(argument: plans.HostScalar) -> Callable[[Any], torch.Tensor]
 
 
 def _list_decoder(items: Sequence[Any], slots: Any, find: Find) -> Callable[[Any], list[Any]]:
-    views = [view_of(item) for item in items if type(item) is plans.Layout]
-    if len(views) == len(items):
+    layouts = [intern_layout(item) for item in items if type(item) is plans.Layout]
+    if len(layouts) == len(items):
         return lambda operands: [
             tensor
-            if operand.__class__ is int and (tensor := slots[operand].get(view)) is not None
-            else find(operand, view)
-            for operand, view in zip(operands, views, strict=True)
+            if operand.__class__ is int and (tensor := slots[operand].get(layout)) is not None
+            else find(operand, layout)
+            for operand, layout in zip(operands, layouts, strict=True)
         ]
 
     def decode(item: Any, operand: Any) -> Any:
         if type(item) is plans.Layout:
-            return find(operand, view_of(item))
+            return find(operand, intern_layout(item))
         return item and _scalar_decoder(item)(operand)
 
     return lambda operands: [decode(*pair) for pair in zip(items, operands, strict=True)]

@@ -14,7 +14,7 @@ import torch
 
 from outboard.errors import ProtocolError
 from outboard.server.backends.base import DeviceGraph
-from outboard.server.commands import choices
+from outboard.server.commands import torch_settings
 from outboard.server.executor.calls import Context, tensor_operands
 from outboard.server.executor.holding import is_spared, state_changed_by
 from outboard.server.executor.plan import Plan
@@ -98,14 +98,14 @@ class Capture:
             is_scratch = tensor.slot >= SCRATCH_SLOTS
             is_replaced = tensor.is_written and (
                 is_scratch
-                or (operation.overwrites and self._storages.fills(tensor.slot, tensor.view))
+                or (operation.overwrites and self._storages.fills(tensor.slot, tensor.layout))
             )
             self._is_read.setdefault(tensor.slot, not is_replaced)
             if tensor.is_written and not is_scratch:
                 self._written.add(tensor.slot)
 
         def call() -> None:
-            choices.follow(plan.settings)
+            torch_settings.follow(plan.settings)
             plan.run(entry)
 
         self._steps.append((operation.name, call))
@@ -190,7 +190,7 @@ class Capture:
             self._storages.poison(slot, failure, self._results.get(slot))
 
     def _run(self) -> None:
-        settings = choices.followed()
+        settings = torch_settings.followed()
         try:
             for step, (activity, run) in enumerate(self._steps):
                 try:
@@ -198,7 +198,7 @@ class Capture:
                 except Exception as error:
                     raise StepFailed(step, activity, error) from None
         finally:
-            choices.follow(settings)
+            torch_settings.follow(settings)
 
     def _clear_scratch(self) -> None:
         slots = self._storages.slots

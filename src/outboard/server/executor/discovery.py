@@ -5,16 +5,16 @@ from typing import Any
 
 import torch
 
+from outboard.pytorch.layouts import dense_layout_of, layout_of
 from outboard.server.executor.calls import Context, prepare, tensor_operands
 from outboard.server.memory.layouts import (
-    View,
+    InternedLayout,
+    check_plain,
     conform,
-    dense_layout_of,
-    layout_of,
+    intern_layout,
     storage_identity,
-    view_of,
 )
-from outboard.server.memory.storages import Notes, Storages, Views
+from outboard.server.memory.storages import Auxiliary, Storages, Views
 from outboard.server.operations.catalog import find_kernel
 from outboard.wire import messages, plans
 
@@ -25,11 +25,11 @@ def discover(call: messages.Call, context: Context) -> tuple[messages.Called, li
     operands = list(tensor_operands(call.operation, call.operands))
     each_operand, written = iter(operands), []
 
-    def find(operand: Any, view: View) -> Any:
+    def find(operand: Any, layout: InternedLayout) -> Any:
         slot, offset, _, is_written = next(each_operand)
         if not is_written:
-            return storages.tensor(operand, view)
-        written.append(storages.alias(slot, offset, view))
+            return storages.tensor(operand, layout)
+        written.append(storages.alias(slot, offset, layout))
         return written[-1]
 
     entry = [0, *call.operands]
@@ -37,7 +37,7 @@ def discover(call: messages.Call, context: Context) -> tuple[messages.Called, li
 
     taken, resizes, each_written = set(), [], iter(written)
     for nth, operand in enumerate(operands):
-        if isinstance(storages.slots[operand.slot], Notes):
+        if isinstance(storages.slots[operand.slot], Auxiliary):
             continue
         identity = storages.storage(operand.slot)._cdata
         taken.add(identity)
@@ -46,22 +46,25 @@ def discover(call: messages.Call, context: Context) -> tuple[messages.Called, li
         tensor = next(each_written)
         if storage_identity(tensor) != identity or tensor.storage_offset() != operand.offset:
             # The kernel swapped the tensor's memory, which the client's other views cannot follow.
-            home = storages.alias(operand.slot, operand.offset, operand.view)
+            home = storages.alias(operand.slot, operand.offset, operand.layout)
             tensor = home.resize_(tensor.shape).copy_(tensor)
-        if tensor.shape != operand.view.sizes or tensor.stride() != operand.view.strides:
+        if tensor.shape != operand.layout.sizes or tensor.stride() != operand.layout.strides:
             resizes.append(plans.Resize(nth, layout_of(tensor)))
 
     held: list[Views] = []
 
     def hold(result: torch.Tensor) -> plans.Layout:
-        view = view_of(dense_layout_of(result))
-        if call.operation.first_note is not None and len(held) >= call.operation.first_note:
-            held.append(Notes(view, result, device))
+        layout = intern_layout(dense_layout_of(check_plain(result)))
+        if (
+            call.operation.first_auxiliary is not None
+            and len(held) >= call.operation.first_auxiliary
+        ):
+            held.append(Auxiliary(layout, result, device))
         else:
-            tensor = conform(result, view, device, taken)
+            tensor = conform(result, layout, device, taken)
             taken.add(storage_identity(tensor))
-            held.append({view: tensor})
-        return view.layout
+            held.append({layout: tensor})
+        return layout.record
 
     def describe(result: Any) -> plans.Output:
         if isinstance(result, torch.Tensor):
@@ -86,8 +89,8 @@ def try_on_zeros(call: messages.Call, context: Context) -> messages.Called:
     """Describe the outputs, and leave the session's tensors and random numbers as they are."""
     device, zeros = context.backend.device(call.operation.device), Storages()
     sizes_bytes: dict[int, int] = {}
-    for slot, offset, view, _ in tensor_operands(call.operation, call.operands):
-        end = offset * view.dtype.itemsize + view.span_bytes
+    for slot, offset, layout, _ in tensor_operands(call.operation, call.operands):
+        end = offset * layout.dtype.itemsize + layout.span_bytes
         sizes_bytes[slot] = max(end, sizes_bytes.get(slot, 0))
     for slot, size in sizes_bytes.items():
         zeros.slots[slot] = {None: torch.zeros(size, dtype=torch.uint8, device=device)}

@@ -2,7 +2,7 @@
 
 On a local GPU an error stops the program before its next line. Here the rest of the step is on its
 way already. So a failure starts a *hold*, in which every change to that state is skipped. The hold
-ends when the program has heard of the failure, or else when its next step begins.
+ends when the program has raised the failure, or else when its next step begins.
 """
 
 from collections.abc import Callable
@@ -23,14 +23,14 @@ def is_spared(operation: Operation, nth: int) -> bool:
 
 
 class Hold:
-    def __init__(self, tell: Callable[[Skipped], None]) -> None:
-        self._tell = tell
+    def __init__(self, report: Callable[[Skipped], None]) -> None:
+        self._report = report
         self.end()
 
     def end(self) -> None:
         self.failure: Failure | None = None
         self._first_skipped: int | None = None
-        self._is_step_over = self._lasts_until_heard = False
+        self._is_step_over = self._lasts_until_raised = False
 
     def begin(self, failure: Failure) -> None:
         """For a failure that has just happened."""
@@ -45,9 +45,9 @@ class Hold:
         """Call this before each command of a hold. It raises if that one is to be skipped."""
         if self.failure is None:
             return
-        if phase == Phase.FORWARD and self._is_step_over and not self._lasts_until_heard:
+        if phase == Phase.FORWARD and self._is_step_over and not self._lasts_until_raised:
             if self._first_skipped is not None:
-                self._tell(Skipped(self.failure, self._first_skipped, number))
+                self._report(Skipped(self.failure, self._first_skipped, number))
             self.end()
         elif changes_state:
             raise Poisoned(self.failure)
@@ -57,8 +57,8 @@ class Hold:
         self._is_step_over |= state == State.PARAMETER
         if self._first_skipped is None:
             self._first_skipped = number
-            self._tell(Skipped(self.failure, number))
+            self._report(Skipped(self.failure, number))
 
     def note_first_step(self) -> None:
         """A skipped step has made the optimizer's state, which only the client can take back."""
-        self._lasts_until_heard = self.failure is not None
+        self._lasts_until_raised = self.failure is not None

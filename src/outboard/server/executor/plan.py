@@ -6,11 +6,17 @@ from typing import Any
 
 import torch
 
-from outboard.server.commands import choices
+from outboard.server.commands import torch_settings
 from outboard.server.executor.calls import Context, Invoke, prepare, prepare_out, tensor_operands
-from outboard.server.memory.layouts import Mispredicted, View, conform, storage_identity, view_of
+from outboard.server.memory.layouts import (
+    InternedLayout,
+    Mispredicted,
+    conform,
+    intern_layout,
+    storage_identity,
+)
 from outboard.server.memory.spares import MAX_SPARE_BYTES, Reusable
-from outboard.server.memory.storages import Notes
+from outboard.server.memory.storages import Auxiliary
 from outboard.server.operations import custom
 from outboard.server.operations.catalog import find_kernel
 from outboard.wire import plans
@@ -29,14 +35,16 @@ class Plan:
     def __init__(
         self, operation: plans.Operation, outputs: tuple[plans.Output, ...], context: Context
     ) -> None:
-        self.operation, self.settings = operation, choices.followed()
+        self.operation, self.settings = operation, torch_settings.followed()
         self.first_output = 1 + sum(map(plans.has_operand, operation.arguments))  # In an entry.
-        self.views = [view_of(layout) for layout in plans.layouts_in(outputs)]
+        self.layouts = [intern_layout(layout) for layout in plans.layouts_in(outputs)]
         self._outputs = outputs
         self._context = context
         self._device = context.backend.device(operation.device)
-        self._first_note = len(self.views) if operation.first_note is None else operation.first_note
-        self._copied: set[int] = set()  # The results that a call has not left fit to keep.
+        self._first_auxiliary = (
+            len(self.layouts) if operation.first_auxiliary is None else operation.first_auxiliary
+        )
+        self._copied: set[int] = set()  # Results that the kernel aliases or lays out wrongly.
         self._may_reuse = not custom.is_any_offered()  # Such a kernel may keep its argument.
         self._invoke: Invoke | None = None
         self.run: Run = self._run_carefully
@@ -48,7 +56,7 @@ class Plan:
         return twin
 
     def release(self) -> None:
-        del self.run  # It refers back to this plan, which would then wait for the collector.
+        del self.run  # Break the cycle, so that the plan is freed without the collector.
 
     def _run_carefully(self, entry: list[Any]) -> None:
         # Looked up here, so that an unknown operation fails as a call.
@@ -70,30 +78,32 @@ class Plan:
     def _check_operands(self, entry: list[Any]) -> set[int]:
         """Check that those which were written have not moved. Return the storages of all."""
         storages, taken = self._context.storages, set()
-        for slot, offset, view, is_written in tensor_operands(self.operation, entry[1:]):
-            if storages.slots[slot].__class__ is Notes:
+        for slot, offset, layout, is_written in tensor_operands(self.operation, entry[1:]):
+            if storages.slots[slot].__class__ is Auxiliary:
                 continue
             taken.add(storages.storage(slot)._cdata)
             if is_written:
                 _check_unmoved(
-                    storages.tensor([slot, offset] if offset else slot, view), view, offset
+                    storages.tensor([slot, offset] if offset else slot, layout), layout, offset
                 )
         return taken
 
     def _keep(self, entry: list[Any], returned: Any, taken: set[int]) -> None:
         """Put the results in their slots."""
         storages = self._context.storages
-        targets = zip(entry[self.first_output :], self.views, self._flatten(returned), strict=True)
-        for nth, (slot, view, result) in enumerate(targets):
-            if nth >= self._first_note:
+        targets = zip(
+            entry[self.first_output :], self.layouts, self._flatten(returned), strict=True
+        )
+        for nth, (slot, layout, result) in enumerate(targets):
+            if nth >= self._first_auxiliary:
                 if result is not None and storage_identity(result) in taken:
                     result = result.clone()
                     self._copied.add(nth)
-                storages.slots[slot] = Notes(view, result, self._device)
+                storages.slots[slot] = Auxiliary(layout, result, self._device)
                 continue
-            tensor = conform(result, view, self._device, taken)
+            tensor = conform(result, layout, self._device, taken)
             taken.add(identity := storage_identity(tensor))
-            storages.slots[slot] = {view: tensor}
+            storages.slots[slot] = {layout: tensor}
             if tensor is not result and (result is None or identity != storage_identity(result)):
                 self._copied.add(nth)
 
@@ -114,7 +124,7 @@ class Plan:
         return flat
 
     def _quick_path(self, invoke: Invoke) -> Run:
-        if not self.views:
+        if not self.layouts:
             return invoke
         if self._copied or any(
             type(part) not in (plans.Layout, NoneType) for part in self._outputs
@@ -126,15 +136,15 @@ class Plan:
         return self._quick_for_several(invoke, lambda returned: [returned[n] for n in places])
 
     def _quick_for_one(self, invoke: Invoke) -> Run:
-        slots, [view], at, device = (
+        slots, [layout], at, device = (
             self._context.storages.slots,
-            self.views,
+            self.layouts,
             self.first_output,
             self._device,
         )
-        sizes, strides = view.sizes, view.strides
+        sizes, strides = layout.sizes, layout.strides
         calls_left = (
-            CALLS_BEFORE_REUSE if self._may_reuse and view.span_bytes <= MAX_SPARE_BYTES else 0
+            CALLS_BEFORE_REUSE if self._may_reuse and layout.span_bytes <= MAX_SPARE_BYTES else 0
         )
 
         def run(entry: list[Any]) -> None:
@@ -142,20 +152,20 @@ class Plan:
             if calls_left:
                 calls_left -= 1
                 if not calls_left and (
-                    invoke_into := prepare_out(self.operation, self._context, entry, view)
+                    invoke_into := prepare_out(self.operation, self._context, entry, layout)
                 ):
                     self.run = self._quick_with_spares(invoke, invoke_into)
             result = invoke(entry)
             if result.shape != sizes or result.stride() != strides:
-                result, calls_left = conform(result, view, device), 0
-            slots[entry[at]] = {view: result}
+                result, calls_left = conform(result, layout, device), 0
+            slots[entry[at]] = {layout: result}
 
         return run
 
     def _quick_with_spares(self, invoke: Invoke, invoke_into: Callable[..., torch.Tensor]) -> Run:
         slots, spares = self._context.storages.slots, self._context.storages.spares
-        [view], at, device = self.views, self.first_output, self._device
-        sizes, shelf = view.sizes, spares.shelf_for(view, device)
+        [layout], at, device = self.layouts, self.first_output, self._device
+        sizes, shelf = layout.sizes, spares.shelf_for(layout, device)
         block_bytes = shelf.block_bytes
 
         def run(entry: list[Any]) -> None:
@@ -164,10 +174,10 @@ class Plan:
                 spares.room_bytes += block_bytes
                 # A kernel changes the strides of its out= only with its shape.
                 if invoke_into(entry, views.tensor).shape != sizes:
-                    conform(views.tensor, view, device)
+                    conform(views.tensor, layout, device)
             else:
                 views = Reusable()
-                views[view] = views.tensor = conform(invoke(entry), view, device)
+                views[layout] = views.tensor = conform(invoke(entry), layout, device)
                 views.shelf = shelf
             slots[entry[at]] = views
 
@@ -176,36 +186,36 @@ class Plan:
     def _quick_for_several(self, invoke: Invoke, flatten: Callable[[Any], list[Any]]) -> Run:
         slots, device, first_output = self._context.storages.slots, self._device, self.first_output
         targets = [
-            (first_output + nth, view, nth >= self._first_note, nth in self._copied)
-            for nth, view in enumerate(self.views)
+            (first_output + nth, layout, nth >= self._first_auxiliary, nth in self._copied)
+            for nth, layout in enumerate(self.layouts)
         ]
 
         def run(entry: list[Any]) -> None:
             results = flatten(invoke(entry))
-            for result, (at, view, is_note, is_copied) in zip(results, targets, strict=True):
-                if is_note:
-                    note = result.clone() if is_copied else result
-                    slots[entry[at]] = Notes(view, note, device)
+            for result, (at, layout, is_auxiliary, is_copied) in zip(results, targets, strict=True):
+                if is_auxiliary:
+                    auxiliary = result.clone() if is_copied else result
+                    slots[entry[at]] = Auxiliary(layout, auxiliary, device)
                     continue
                 if is_copied:
                     taken = () if result is None else (storage_identity(result),)
-                    result = conform(result, view, device, taken)
+                    result = conform(result, layout, device, taken)
                 elif (
-                    result.shape != view.sizes
-                    or result.stride() != view.strides
+                    result.shape != layout.sizes
+                    or result.stride() != layout.strides
                     or result.storage_offset()
                 ):
-                    result = conform(result, view, device)
-                slots[entry[at]] = {view: result}
+                    result = conform(result, layout, device)
+                slots[entry[at]] = {layout: result}
 
         return run
 
 
-def _check_unmoved(tensor: torch.Tensor, view: View, offset: int) -> None:
-    steps = zip(view.sizes, tensor.stride(), view.strides, strict=False)
+def _check_unmoved(tensor: torch.Tensor, layout: InternedLayout, offset: int) -> None:
+    steps = zip(layout.sizes, tensor.stride(), layout.strides, strict=False)
     moved = tensor.storage_offset() != offset or any(n > 1 and a != b for n, a, b in steps)
-    if tensor.shape != view.sizes or (moved and view.span_bytes):
+    if tensor.shape != layout.sizes or (moved and layout.span_bytes):
         raise Mispredicted(
-            f"it changed the layout of an argument from {view.layout} to {list(tensor.shape)} "
+            f"it changed the layout of an argument from {layout.record} to {list(tensor.shape)} "
             f"with strides {tensor.stride()}. Call it without out=, or run it on the CPU."
         )

@@ -1,51 +1,63 @@
-"""Accept connections, and hand those with the token to a session.
+"""The accept loop, for the device's server and the shim's: take connections, check the token, and
+fork a process for each session.
 
-This process imports torch so that sessions start at once, but it never computes and never
-touches CUDA: neither survives a fork. It has one thread, for the same reason.
+The listener has one thread, and never computes or touches CUDA: none of those survives a fork.
 """
 
+import abc
 import contextlib
 import gc
+import os
 import selectors
 import signal
 import socket
+import sys
 import time
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-import torch
-
 from outboard.errors import ProtocolError
-from outboard.server import folders
-from outboard.server.listener.supervisor import Children, Log
-from outboard.server.memory import upload_cache
-from outboard.server.session.process import Options
-from outboard.wire import handshake, proof
+from outboard.wire import proof
 from outboard.wire.address import HostPort
 
-# With MAX_HELLO_BYTES, all that a connection can cost before it has proved itself.
+# With MAX_HELLO_BYTES, all that a connection can cost before it has proved the token.
 HANDSHAKE_SECONDS = 10.0
 MAX_HANDSHAKES = 128
-_EXPIRY_SECONDS = 3600
+_IDLE_SECONDS = 3600
+
+# Takes a line, and whether it is a session's own output rather than an event.
+Log = Callable[[str, bool], None]
 
 
 @dataclass(frozen=True)
-class _Visitor:
+class _Handshake:
     peer: str
     deadline: float
     challenge: proof.Challenge
 
 
-class Listener:
+class Listener(abc.ABC):
     def __init__(
-        self, server: socket.socket, token: str, options: Options, max_sessions: int, log: Log
+        self, server: socket.socket, protocol: proof.Protocol, token: str, log: Log
     ) -> None:
-        self._server, self._token, self._log = server, token, log
-        self._selector = selectors.DefaultSelector()
-        self._visitors: dict[socket.socket, _Visitor] = {}  # The oldest is first.
-        self._children = Children(options, max_sessions, self._selector, log)
+        self.selector = selectors.DefaultSelector()  # Each key's data is the function to call.
+        self.log = log
+        self._server, self._protocol, self._token = server, protocol, token
+        self._handshakes: dict[socket.socket, _Handshake] = {}  # The oldest is first.
         self._is_stopping = False
         self._signals, self._signal_writer = socket.socketpair()
+
+    @abc.abstractmethod
+    def answer(self, connection: socket.socket, peer: str, hello: bytes) -> None:
+        """Serve a client that has the token. The listener then closes its copy of the socket."""
+
+    @abc.abstractmethod
+    def reap(self) -> None:
+        """Collect the sessions that have ended. This runs at each signal, and at least hourly."""
+
+    @abc.abstractmethod
+    def stop_sessions(self) -> None: ...
 
     def serve(self, on_ready: Callable[[], None], until_closed: int | None = None) -> None:
         """Serve until SIGINT or SIGTERM, or until the descriptor `until_closed` has input."""
@@ -55,88 +67,107 @@ class Listener:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
             signal.signal(stop_signal, lambda *_: self._stop())
-        self._selector.register(self._server, selectors.EVENT_READ, self._accept)
-        self._selector.register(self._signals, selectors.EVENT_READ, self._reap)
+        self.selector.register(self._server, selectors.EVENT_READ, self._accept)
+        self.selector.register(self._signals, selectors.EVENT_READ, self._take_signals)
         if until_closed is not None:
-            self._selector.register(until_closed, selectors.EVENT_READ, self._stop)
+            self.selector.register(until_closed, selectors.EVENT_READ, self._stop)
         gc.freeze()  # Or each session's collector would copy all the pages that they share.
         on_ready()
-        expiry_is_due = 0.0
+        reap_at = 0.0
         try:
             while not self._is_stopping:
-                if time.time() >= expiry_is_due:
-                    upload_cache.expire(folders.every_upload_cache())
-                    expiry_is_due = time.time() + _EXPIRY_SECONDS
-                for key, _ in self._selector.select(1 if self._visitors else _EXPIRY_SECONDS):
+                if time.time() >= reap_at:
+                    self.reap()
+                    reap_at = time.time() + _IDLE_SECONDS
+                for key, _ in self.selector.select(1 if self._handshakes else _IDLE_SECONDS):
                     key.data()
-                for connection, visitor in list(self._visitors.items()):
-                    if time.monotonic() > visitor.deadline:
-                        self._dismiss(connection)
+                for connection, handshake in list(self._handshakes.items()):
+                    if time.monotonic() > handshake.deadline:
+                        self._close(connection)
         finally:
             self._server.close()
-            self._children.stop_all()
+            self.stop_sessions()
+
+    def fork(
+        self,
+        connection: socket.socket,
+        run_session: Callable[[], object],
+        to_close: Sequence[socket.socket] = (),
+    ) -> int:
+        """Run a session in a child, which keeps only this connection. Return the child's id."""
+        if process := os.fork():
+            return process
+        try:
+            signal.set_wakeup_fd(-1)
+            # Ctrl-C goes to the whole group. The listener ends its sessions in good order.
+            signal.signal(signal.SIGINT, signal.SIG_IGN)
+            for number in (signal.SIGCHLD, signal.SIGTERM):
+                signal.signal(number, signal.SIG_DFL)
+            # A copy left open here would hide the listener's exit from another session.
+            watched = [key.fileobj for key in self.selector.get_map().values()]
+            self.selector.close()
+            for other in (*watched, *to_close):
+                if isinstance(other, socket.socket) and other is not connection:
+                    other.close()
+            run_session()
+            os._exit(0)
+        except BaseException:
+            traceback.print_exc()
+            sys.stderr.flush()
+        finally:
+            os._exit(1)
 
     def _stop(self) -> None:
         self._is_stopping = True
 
-    def _reap(self) -> None:
+    def _take_signals(self) -> None:
         self._signals.recv(4096)
-        self._children.reap()
+        self.reap()
 
     def _accept(self) -> None:
         try:
             connection, peer = self._server.accept()
         except OSError:
             return
-        if len(self._visitors) >= MAX_HANDSHAKES:
-            self._dismiss(next(iter(self._visitors)))
+        if len(self._handshakes) >= MAX_HANDSHAKES:
+            self._close(next(iter(self._handshakes)))
         connection.setblocking(False)
         deadline = time.monotonic() + HANDSHAKE_SECONDS
         name = "a client of its socket" if isinstance(peer, str) else str(HostPort(*peer[:2]))
-        challenge = proof.Challenge(proof.DEVICE, self._token)
-        self._visitors[connection] = _Visitor(name, deadline, challenge)
-        self._selector.register(connection, selectors.EVENT_READ, lambda: self._hear(connection))
-        with contextlib.suppress(OSError):  # The next read finds that it has gone.
+        challenge = proof.Challenge(self._protocol, self._token)
+        self._handshakes[connection] = _Handshake(name, deadline, challenge)
+        self.selector.register(connection, selectors.EVENT_READ, lambda: self._read(connection))
+        with contextlib.suppress(OSError):  # The next read finds that the client has gone.
             connection.send(challenge.opening)
 
-    def _dismiss(self, connection: socket.socket) -> None:
-        self._selector.unregister(connection)
-        del self._visitors[connection]
+    def _close(self, connection: socket.socket) -> None:
+        self.selector.unregister(connection)
+        del self._handshakes[connection]
         connection.close()
 
-    def _hear(self, connection: socket.socket) -> None:
-        visitor = self._visitors.get(connection)
-        if visitor is None:
+    def _read(self, connection: socket.socket) -> None:
+        handshake = self._handshakes.get(connection)
+        if handshake is None:
             return
         try:
-            received = connection.recv(visitor.challenge.missing_bytes)
-            visitor.challenge.feed(received)
-            if received and visitor.challenge.missing_bytes:
+            received = connection.recv(handshake.challenge.missing_bytes)
+            handshake.challenge.feed(received)
+            if received and handshake.challenge.missing_bytes:
                 return
             if received:
-                self._answer(connection, visitor)
+                self._check_token(connection, handshake)
         except BlockingIOError:
             return
         except proof.OtherVersion:
-            self._log(f"refused {visitor.peer}: It is another release of outboard.", False)
+            self.log(f"refused {handshake.peer}: It is another release of outboard.", False)
         except (OSError, ProtocolError):
             pass
-        self._dismiss(connection)
+        self._close(connection)
 
-    def _answer(self, connection: socket.socket, visitor: _Visitor) -> None:
-        verdict, body = visitor.challenge.verdict()
-        if body is None:
-            self._log(f"refused {visitor.peer}: The token is wrong.", False)
-            connection.send(verdict)
-            return
-        hello = handshake.decode_hello(body)
-        wish, refusal = hello.wish, handshake.judge(hello, str(torch.__version__))
+    def _check_token(self, connection: socket.socket, handshake: _Handshake) -> None:
+        verdict, hello = handshake.challenge.verdict()
+        if hello is None:
+            self.log(f"refused {handshake.peer}: The token is wrong.", False)
         connection.send(verdict)
-        if refusal is None and wish is None:
-            refusal = self._children.start(connection, visitor.peer, hello.gpus)
-        elif refusal is None and wish is not None:
-            refusal = self._children.grant(wish, connection, visitor.peer)
-        if refusal:
-            if not isinstance(wish, handshake.End):
-                self._log(f"refused {visitor.peer}: {refusal.cause}", False)
-            connection.send(handshake.encode(refusal))
+        if hello is not None:
+            self.answer(connection, handshake.peer, hello)

@@ -16,6 +16,7 @@ import torch
 
 from outboard.diagnose.serving import why_cuda_failed
 from outboard.errors import CannotServe
+from outboard.pytorch import internals
 from outboard.server.backends import mispredicted
 from outboard.server.operations import custom
 from outboard.wire.handshake import DeviceFacts, Gpu
@@ -60,7 +61,7 @@ _SIZED_BY_CUDNN = dict.fromkeys(
     ),
     ("always",),
 )
-# It resizes its own state, which its meta kernel does not.
+# This operation resizes its state, and its meta kernel does not.
 _RESIZES_STATE = {"_fused_moving_avg_obs_fq_helper": ("always",)}
 MISPREDICTED_ON_CPU = mispredicted.CPU | _RESIZES_STATE
 MISPREDICTED_ON_CUDA = mispredicted.CUDA | _RESIZES_STATE | _SIZED_BY_CUDNN
@@ -100,7 +101,7 @@ def imported_operations(modules: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def fused_operations(dispatch_key: str) -> tuple[str, ...]:
-    with_kernel = torch._C._dispatch_get_registrations_for_dispatch_key
+    with_kernel = internals.operations_with_kernel
     names = set(with_kernel("CompositeImplicitAutograd")) & set(with_kernel(dispatch_key))
     return tuple(sorted(names))
 

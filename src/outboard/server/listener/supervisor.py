@@ -1,4 +1,7 @@
-"""The listener's record of its sessions: start them, hear from them, and say how each ended."""
+"""The device's listener: start sessions, log for them, and remember how each ended.
+
+It imports torch, so that a forked session starts at once.
+"""
 
 import collections
 import contextlib
@@ -8,25 +11,26 @@ import secrets
 import selectors
 import signal
 import socket
-import sys
 import time
-import traceback
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
 
+import torch
+
+from outboard.server import folders
+from outboard.server.listener.accept import Listener, Log
+from outboard.server.memory import upload_cache
+from outboard.server.options import Options
 from outboard.server.session import control
-from outboard.server.session.process import Options, run_session
+from outboard.server.session.process import run_session
+from outboard.wire import handshake, proof
 from outboard.wire.handshake import End, Refusal, Resume
 
 MAX_REMEMBERED_ENDINGS = 1024
 MAX_LINE_BYTES = 2000
 MAX_REMEMBERED_LINES = 256
 STOP_SECONDS = 2.0
+_EXPIRY_SECONDS = 3600  # Between two sweeps of the upload caches.
 _TIME_STAMP = re.compile(r"^\[?[A-Z]\d{4} [\d:.]+ ")  # As PyTorch's logs start.
-
-# Takes a line, and whether it is a session's own output rather than an event.
-Log = Callable[[str, bool], None]
 
 
 @dataclass
@@ -63,17 +67,30 @@ class _Child:
     printed: set[str] = field(default_factory=set)
 
 
-class Children:
+class Supervisor(Listener):
     def __init__(
-        self, options: Options, max_sessions: int, selector: selectors.BaseSelector, log: Log
+        self, server: socket.socket, token: str, options: Options, max_sessions: int, log: Log
     ) -> None:
+        super().__init__(server, proof.DEVICE, token, log)
         self._options, self._max_sessions = options, max_sessions
-        self._selector, self._log = selector, log
+        self._expire_at = 0.0
         self._children: dict[str, _Child] = {}
         self._endings: collections.OrderedDict[str, Refusal] = collections.OrderedDict()
         self._last_number = 0
 
-    def start(self, connection: socket.socket, peer: str, gpus: tuple[int, ...]) -> Refusal | None:
+    def answer(self, connection: socket.socket, peer: str, hello: bytes) -> None:
+        decoded = handshake.decode_hello(hello)
+        request, refusal = decoded.request, handshake.check_release(decoded, str(torch.__version__))
+        if refusal is None and request is None:
+            refusal = self._start(connection, peer, decoded.gpus)
+        elif refusal is None and request is not None:
+            refusal = self._resume_or_end(request, connection, peer)
+        if refusal:
+            if not isinstance(request, End):
+                self.log(f"refused {peer}: {refusal.cause}", False)
+            connection.send(handshake.encode(refusal))
+
+    def _start(self, connection: socket.socket, peer: str, gpus: tuple[int, ...]) -> Refusal | None:
         if max(gpus, default=0) >= (count := len(self._options.facts.gpus)):
             return Refusal(
                 f"The program asks for GPU {max(gpus)}, and the server offers {count}.",
@@ -91,11 +108,13 @@ class Children:
                 theirs.enter_context(their_reports)
                 output, their_output = socket.socketpair()
                 theirs.enter_context(their_output)
-                process = os.fork()
-                if process == 0:
-                    self._become(
-                        name, gpus, connection, their_reports, their_output, [reports, output]
-                    )
+
+                def run_in_child() -> None:
+                    for descriptor in (1, 2):
+                        os.dup2(their_output.fileno(), descriptor)
+                    run_session(name, connection, their_reports, self._options.choosing(gpus))
+
+                process = self.fork(connection, run_in_child, (reports, output))
         except OSError as error:
             cause = f"It cannot start a process: {error.strerror}."
             return Refusal(cause, "Try again when its machine is less busy.")
@@ -104,35 +123,40 @@ class Children:
         self._children[name] = child
         for source in (reports, output):
             source.setblocking(False)
-            self._selector.register(source, selectors.EVENT_READ, lambda: self._hear(child))
-        self._note(child, f"opened for {peer}, in process {process}")
+            self.selector.register(source, selectors.EVENT_READ, lambda: self._read_output(child))
+        self._log_event(child, f"opened for {peer}, in process {process}")
         return None
 
-    def grant(self, wish: Resume | End, connection: socket.socket, peer: str) -> Refusal | None:
+    def _resume_or_end(
+        self, request: Resume | End, connection: socket.socket, peer: str
+    ) -> Refusal | None:
         self.reap()
-        child = self._children.get(wish.session)
+        child = self._children.get(request.session)
         if child is None:
-            unknown = "It has no such session, so it has been restarted since."
-            return self._endings.get(wish.session, Refusal(unknown, ""))
-        if isinstance(wish, End):
+            unknown = "The server has no such session, so it has been restarted since."
+            return self._endings.get(request.session, Refusal(unknown, ""))
+        if isinstance(request, End):
             child.ending = "the client left"
             os.kill(child.process, signal.SIGKILL)
             return Refusal("The session has been ended.", "")
-        if wish.attempt > child.attempt and not child.ending:
-            child.attempt = wish.attempt
+        if request.attempt > child.attempt and not child.ending:
+            child.attempt = request.attempt
             # If the session is just ending, the client finds this connection closed and asks again.
             with contextlib.suppress(OSError):
-                control.pass_connection(child.reports.source, connection, wish.last_frame)
-                self._note(child, f"resumed for {peer}")
+                control.pass_connection(child.reports.source, connection, request.last_frame)
+                self._log_event(child, f"resumed for {peer}")
         return None
 
     def reap(self) -> None:
+        if time.time() >= self._expire_at:
+            upload_cache.expire(folders.every_upload_cache())
+            self._expire_at = time.time() + _EXPIRY_SECONDS
         for child in list(self._children.values()):
             process, status = os.waitpid(child.process, os.WNOHANG)
             if process:
-                self._bury(child, status)
+                self._record_exit(child, status)
 
-    def stop_all(self) -> None:
+    def stop_sessions(self) -> None:
         """Let each session tell its client, and kill those that are too slow."""
         for child in self._children.values():
             child.ending = child.ending or "the server was stopped"
@@ -144,32 +168,32 @@ class Children:
             self.reap()
         for child in list(self._children.values()):
             os.kill(child.process, signal.SIGKILL)
-            self._bury(child, os.waitpid(child.process, 0)[1])
+            self._record_exit(child, os.waitpid(child.process, 0)[1])
 
     def _count_living(self) -> int:
         """A client can see its session end, and ask for another, before the process is reaped."""
         for child in self._children.values():
-            self._hear(child)
+            self._read_output(child)
         return sum(not child.ending for child in self._children.values())
 
-    def _note(self, child: _Child, event: str) -> None:
-        self._log(f"session {child.number} {event}", False)
+    def _log_event(self, child: _Child, event: str) -> None:
+        self.log(f"session {child.number} {event}", False)
 
-    def _hear(self, child: _Child) -> None:
+    def _read_output(self, child: _Child) -> None:
         for lines in (child.output, child.reports):
             if not lines.is_open:
                 continue
             for line in lines.read():
                 if lines is child.output:
-                    self._pass_on(child, line)
+                    self._log_output(child, line)
                 elif line.startswith(control.ENDED):
                     child.ending = line.removeprefix(control.ENDED)
                 else:
-                    self._note(child, line)
+                    self._log_event(child, line)
             if not lines.is_open:
-                self._selector.unregister(lines.source)
+                self.selector.unregister(lines.source)
 
-    def _pass_on(self, child: _Child, line: str) -> None:
+    def _log_output(self, child: _Child, line: str) -> None:
         """A kernel prints its warning at each call, and its assertion from each thread."""
         is_assertion = "Assertion" in line
         if is_assertion:
@@ -179,15 +203,15 @@ class Children:
             if len(child.printed) >= MAX_REMEMBERED_LINES:
                 child.printed.clear()
             child.printed.add(gist)
-            self._log(f"session {child.number} printed: {line}", True)
+            self.log(f"session {child.number} printed: {line}", True)
 
-    def _bury(self, child: _Child, status: int) -> None:
+    def _record_exit(self, child: _Child, status: int) -> None:
         del self._children[child.name]
-        self._hear(child)
+        self._read_output(child)
         for lines in (child.output, child.reports):
             if lines.is_open:
                 lines.is_open = False
-                self._selector.unregister(lines.source)
+                self.selector.unregister(lines.source)
             lines.source.close()
         code = os.waitstatus_to_exitcode(status)
         has_crashed = code not in (0, -signal.SIGKILL)
@@ -197,38 +221,9 @@ class Children:
             if code == -signal.SIGKILL:
                 child.ending = "its process was killed, perhaps because the host ran out of memory"
         ending = f"{child.ending.rstrip('.')}. {child.assertion}".strip()
-        self._note(child, f"ended: {ending}")
+        self._log_event(child, f"ended: {ending}")
         self._endings[child.name] = Refusal(
             f"The session has ended: {ending}", "", has_crashed, code == control.DEVICE_FAILED
         )
         if len(self._endings) > MAX_REMEMBERED_ENDINGS:
             self._endings.popitem(last=False)
-
-    def _become(
-        self,
-        name: str,
-        gpus: tuple[int, ...],
-        connection: socket.socket,
-        reports: socket.socket,
-        output: socket.socket,
-        listeners_ends: list[socket.socket],
-    ) -> NoReturn:
-        try:
-            signal.set_wakeup_fd(-1)
-            # Ctrl-C goes to the whole group. The listener ends its sessions in good order.
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-            # A copy left open here would hide the listener's end from another session.
-            watched = [key.fileobj for key in self._selector.get_map().values()]
-            self._selector.close()
-            for other in (*watched, *listeners_ends):
-                if isinstance(other, socket.socket) and other is not connection:
-                    other.close()
-            for descriptor in (1, 2):
-                os.dup2(output.fileno(), descriptor)
-            run_session(name, connection, reports, self._options.choosing(gpus))
-        except BaseException:
-            traceback.print_exc()
-            sys.stderr.flush()
-        finally:
-            os._exit(1)

@@ -18,7 +18,7 @@ from outboard.wire.frames import CHUNK_BYTES
 MAX_ASIDE_BYTES = 2 << 30
 
 
-class Keeper:
+class CacheWriter:
     def __init__(self, backend: Backend, storages: Storages, cache: UploadCache | None) -> None:
         self._backend, self._storages, self._cache = backend, storages, cache
         self._aside: dict[int, list[bytes]] = {}
@@ -45,7 +45,7 @@ class Keeper:
 
     def _read(self, run: Keep | SetAside, cache: UploadCache) -> Iterator[memoryview]:
         end = run.offset_bytes + run.size_bytes
-        with contextlib.suppress(Poisoned, ValueError):  # It has failed, or been resized.
+        with contextlib.suppress(Poisoned, ValueError):  # The storage is poisoned, or was resized.
             storage = self._storages.span(run.slot, run.offset_bytes, run.size_bytes)
             for start in range(run.offset_bytes, end, CHUNK_BYTES):
                 if cache.has_room_for(size := min(CHUNK_BYTES, end - start)):

@@ -6,25 +6,23 @@ from collections.abc import Container
 
 import torch
 
-from outboard.wire.plans import DTYPE_NAMES, Layout
-
-DTYPES = {n: getattr(torch, name) for n, name in enumerate(DTYPE_NAMES) if hasattr(torch, name)}
-_DTYPE_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
+from outboard.pytorch.layouts import DTYPES, is_plain, layout_of
+from outboard.wire.plans import Layout
 
 
 class Mispredicted(RuntimeError):
     """A result has another shape or dtype than the client has already given its tensor."""
 
 
-class View:
+class InternedLayout:
     """One object for each distinct layout, so that it hashes and compares by identity."""
 
-    __slots__ = ("__weakref__", "bits", "dtype", "layout", "sizes", "span_bytes", "strides", "type")
+    __slots__ = ("__weakref__", "bits", "dtype", "record", "sizes", "span_bytes", "strides", "type")
 
     def __init__(self, layout: Layout) -> None:
         if len(layout.sizes) != len(layout.strides):
             raise ValueError(f"a layout has sizes {layout.sizes} and strides {layout.strides}")
-        self.layout = layout
+        self.record = layout
         self.dtype: torch.dtype = DTYPES[layout.dtype]
         self.sizes, self.strides, self.bits = layout.sizes, layout.strides, layout.bits
         self.span_bytes = layout.span * self.dtype.itemsize
@@ -32,29 +30,24 @@ class View:
         self.type = layout.dtype, self.span_bytes == self.dtype.itemsize, not layout.sizes
 
 
-_views: weakref.WeakValueDictionary[Layout, View] = weakref.WeakValueDictionary()
+_interned: weakref.WeakValueDictionary[Layout, InternedLayout] = weakref.WeakValueDictionary()
 
 
 @functools.lru_cache(256)  # Several times quicker than the table alone.
-def view_of(layout: Layout) -> View:
-    view = _views.get(layout)
-    if view is None:
-        view = _views[layout] = View(layout)
-    return view
+def intern_layout(record: Layout) -> InternedLayout:
+    layout = _interned.get(record)
+    if layout is None:
+        layout = _interned[record] = InternedLayout(record)
+    return layout
 
 
-def layout_of(tensor: torch.Tensor) -> Layout:
-    if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
+def check_plain(tensor: torch.Tensor) -> torch.Tensor:
+    if not is_plain(tensor):
         raise NotImplementedError(
             "rgpu cannot hold a quantized or nested tensor, or a sparse one from this operation. "
             "Run it on the CPU."
         )
-    return Layout(_DTYPE_NUMBERS[tensor.dtype], tuple(tensor.shape), tensor.stride())
-
-
-def dense_layout_of(tensor: torch.Tensor) -> Layout:
-    layout = layout_of(tensor)
-    return layout if layout.is_dense else layout_of(torch.empty_like(tensor, device="meta"))
+    return tensor
 
 
 def storage_identity(tensor: torch.Tensor) -> int:
@@ -62,40 +55,43 @@ def storage_identity(tensor: torch.Tensor) -> int:
 
 
 def conform(
-    result: torch.Tensor | None, view: View, device: torch.device, taken: Container[int] = ()
+    result: torch.Tensor | None,
+    layout: InternedLayout,
+    device: torch.device,
+    taken: Container[int] = (),
 ) -> torch.Tensor:
     """Return the result in exactly this layout, alone in a storage that is not among `taken`.
 
     The client makes views of it by its own arithmetic, so anything less would give wrong values.
     """
-    if view.span_bytes == 0 and result is None:  # Meta kernels give an empty tensor for none.
-        return torch.empty_strided(view.sizes, view.strides, dtype=view.dtype, device=device)
-    if result is None or result.dtype != view.dtype or result.shape != view.sizes:
-        real = "nothing" if result is None else layout_of(result)
+    if layout.span_bytes == 0 and result is None:  # Meta kernels give an empty tensor for none.
+        return torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
+    if result is None or result.dtype != layout.dtype or result.shape != layout.sizes:
+        real = "nothing" if result is None else layout_of(check_plain(result))
         raise Mispredicted(
-            f"it returned {real} where PyTorch's meta kernel predicts {view.layout}. This session "
-            "has learnt that, so run the call again. For a custom operation, correct its fake "
-            "kernel. Otherwise this is a fault in outboard: please report it."
+            f"it returned {real} where PyTorch's meta kernel predicts {layout.record}. This "
+            "session has learnt that, so run the call again. For a custom operation, correct its "
+            "fake kernel. Otherwise this is a fault in outboard: please report it."
         )
-    if _owns_its_bytes(result, view, device, taken):
+    if _owns_its_bytes(result, layout, device, taken):
         strides = result.stride()
-        if strides == view.strides:
+        if strides == layout.strides:
             return result
-        steps = zip(view.sizes, strides, view.strides, strict=True)
-        if view.span_bytes == 0 or all(n == 1 or real == wanted for n, real, wanted in steps):
-            return result.as_strided(view.sizes, view.strides)
-    fresh = torch.empty_strided(view.sizes, view.strides, dtype=view.dtype, device=device)
+        steps = zip(layout.sizes, strides, layout.strides, strict=True)
+        if layout.span_bytes == 0 or all(n == 1 or real == wanted for n, real, wanted in steps):
+            return result.as_strided(layout.sizes, layout.strides)
+    fresh = torch.empty_strided(layout.sizes, layout.strides, dtype=layout.dtype, device=device)
     return fresh.copy_(result)
 
 
 def _owns_its_bytes(
-    result: torch.Tensor, view: View, device: torch.device, taken: Container[int]
+    result: torch.Tensor, layout: InternedLayout, device: torch.device, taken: Container[int]
 ) -> bool:
     if result.device != device or result.storage_offset() or result._is_zerotensor():
         return False
     storage = result.untyped_storage()
     return (
-        storage.nbytes() == view.span_bytes
+        storage.nbytes() == layout.span_bytes
         and storage.resizable()
         and storage._cdata not in taken
         and not (result.is_conj() or result.is_neg())

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from outboard.server.memory.layouts import View
+from outboard.server.memory.layouts import InternedLayout
 
 MAX_SPARE_BYTES = 256 << 10
 MAX_TOTAL_BYTES = 16 << 20
@@ -21,8 +21,8 @@ class Shelf(list["Reusable"]):
 
     __slots__ = ("__weakref__", "block_bytes")
 
-    def __init__(self, view: View) -> None:
-        self.block_bytes = max(view.span_bytes, _MIN_BLOCK_BYTES)
+    def __init__(self, layout: InternedLayout) -> None:
+        self.block_bytes = max(layout.span_bytes, _MIN_BLOCK_BYTES)
 
 
 class Reusable(dict[Any, Any]):
@@ -40,8 +40,8 @@ class Spares:
         self.room_bytes = MAX_TOTAL_BYTES
         self._shelves: weakref.WeakValueDictionary[Any, Shelf] = weakref.WeakValueDictionary()
 
-    def shelf_for(self, view: View, device: torch.device) -> Shelf:
-        return self._shelves.setdefault((view, device), Shelf(view))
+    def shelf_for(self, layout: InternedLayout, device: torch.device) -> Shelf:
+        return self._shelves.setdefault((layout, device), Shelf(layout))
 
     def clear(self) -> None:
         for shelf in list(self._shelves.values()):

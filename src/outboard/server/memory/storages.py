@@ -10,34 +10,38 @@ from typing import Any
 
 import torch
 
+from outboard.pytorch.layouts import with_bits
 from outboard.server.backends.attention_seeds import move_seeds_as_needed
-from outboard.server.memory.layouts import View, conform
+from outboard.server.memory.layouts import InternedLayout, conform
 from outboard.server.memory.spares import Spares
 from outboard.wire.messages import Failure
-from outboard.wire.plans import Bits
 
 MAX_VIEWS_PER_STORAGE = 256
 
-Views = dict[Any, Any]  # By View, or by (View, offset) where the offset is not 0.
+Views = dict[
+    Any, Any
+]  # By InternedLayout, or by (InternedLayout, offset) where the offset is not 0.
 
 
 class Poison(Views):
-    """What a failed operation would have written. It keeps no memory."""
+    """Takes the place of a storage that a failed operation would have written."""
 
     def __init__(self, failure: Failure, size_bytes: int) -> None:
         self.failure, self.size_bytes = failure, size_bytes
 
 
-class Notes(Views):
-    """What a kernel left for its own backward, in a form other than the client predicted."""
+class Auxiliary(Views):
+    """An output that only the kernel's own backward reads, kept in the kernel's own layout."""
 
     __slots__ = ("device",)
 
-    def __init__(self, view: View, tensor: torch.Tensor | None, device: torch.device) -> None:
-        self[view], self.device = tensor, device
+    def __init__(
+        self, layout: InternedLayout, tensor: torch.Tensor | None, device: torch.device
+    ) -> None:
+        self[layout], self.device = tensor, device
 
 
-_UNUSABLE = frozenset((Poison, Notes))
+_UNUSABLE = frozenset((Poison, Auxiliary))
 
 
 class Slots(dict[int, Views]):
@@ -103,7 +107,7 @@ class Storages:
         views = self.slots.get(slot)
         if isinstance(views, Poison):
             return views.size_bytes
-        if isinstance(views, Notes):
+        if isinstance(views, Auxiliary):
             return int(next(iter(views)).span_bytes)
         return self.storage(slot).nbytes() if views else 0
 
@@ -122,9 +126,9 @@ class Storages:
         if isinstance(views := self.slots[slot], Poison):
             raise Poisoned(views.failure)
 
-    def fills(self, slot: int, view: View) -> bool:
+    def fills(self, slot: int, layout: InternedLayout) -> bool:
         """Whether a tensor of this layout covers every byte of the storage."""
-        return view.layout.is_dense and view.span_bytes == self.size_bytes(slot)
+        return layout.record.is_dense and layout.span_bytes == self.size_bytes(slot)
 
     def storage(self, slot: int) -> torch.UntypedStorage:
         storage: torch.UntypedStorage = next(iter(self._usable(slot).values())).untyped_storage()
@@ -140,48 +144,46 @@ class Storages:
             )
         return storage
 
-    def tensor(self, operand: Any, view: View) -> Any:
+    def tensor(self, operand: Any, layout: InternedLayout) -> Any:
         """Return the tensor for an operand, making it if this storage has not had it yet."""
         if operand.__class__ is int:
-            slot, offset, key = operand, 0, view
+            slot, offset, key = operand, 0, layout
         else:
             slot, offset = operand
-            key = view, offset  # type: ignore[assignment]
+            key = layout, offset  # type: ignore[assignment]
         views = self.slots[slot]
         if key in views:
             return views[key]
         if views.__class__ in _UNUSABLE:
             views = self._usable(slot)
         newest = next(reversed(views.values()))
-        if newest.dtype is not view.dtype or view.bits:
-            tensor = self.alias(slot, offset, view)
-            if view.bits:
+        if newest.dtype is not layout.dtype or layout.bits:
+            tensor = self.alias(slot, offset, layout)
+            if layout.bits:
                 return tensor  # Not kept, because later views are made from the kept ones.
         else:
-            tensor = newest.as_strided(view.sizes, view.strides, offset)  # Checks the bounds.
+            tensor = newest.as_strided(layout.sizes, layout.strides, offset)  # Checks the bounds.
         if len(views) >= MAX_VIEWS_PER_STORAGE:
             views.clear()
         views[key] = tensor
         return tensor
 
-    def alias(self, slot: int, offset: int, view: View) -> torch.Tensor:
+    def alias(self, slot: int, offset: int, layout: InternedLayout) -> torch.Tensor:
         """Make a tensor that nothing else uses, so that an operation may resize it."""
-        storage = self.span(slot, offset * view.dtype.itemsize, view.span_bytes)
-        tensor = _empty(view.dtype, storage).set_(storage, offset, view.sizes, view.strides)
-        if view.bits & Bits.CONJ:
-            tensor = tensor.conj()
-        return torch._neg_view(tensor) if view.bits & Bits.NEG else tensor
+        storage = self.span(slot, offset * layout.dtype.itemsize, layout.span_bytes)
+        tensor = _empty(layout.dtype, storage).set_(storage, offset, layout.sizes, layout.strides)
+        return with_bits(tensor, layout.bits)
 
     def _usable(self, slot: int) -> Views:
         views = self.slots[slot]
         if views.__class__ not in _UNUSABLE:
             return views
         self.check_value(slot)
-        assert isinstance(views, Notes)
-        ((view, tensor),) = views.items()
+        assert isinstance(views, Auxiliary)
+        ((layout, tensor),) = views.items()
         if tensor is not None and tensor.device != views.device:
             move_seeds_as_needed()
-        conformed = {view: conform(tensor, view, views.device)}
+        conformed = {layout: conform(tensor, layout, views.device)}
         if slot not in self._pinned:  # Or a copy would hide what later replays write.
             self.slots[slot] = conformed
         return conformed

@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from outboard.server.memory.layouts import DTYPES
+from outboard.pytorch import internals
+from outboard.pytorch.layouts import DTYPES
 from outboard.server.operations import custom
-from outboard.wire.graphs import SCHEMAS
+from outboard.wire.own_operations import OWN_OPERATIONS
 from outboard.wire.plans import schema_digest
 
 _NAME = re.compile(r"(\w{1,64})::(\w{1,128})(?:\.(\w{1,128}))?", re.ASCII)
@@ -75,16 +76,16 @@ def find_kernel(name: str, digest: int) -> Kernel:
 
 @functools.cache
 def _look_up(name: str) -> Kernel:
-    if name in SCHEMAS:
-        return _kernel(None, torch._C.parse_schema(name + SCHEMAS[name]), False, True)
+    if own := OWN_OPERATIONS.get(name):
+        return _kernel(None, internals.parse_schema(name + own.signature), False, True)
     parts = _NAME.fullmatch(name)
     namespace, base_name, overload = parts.groups() if parts else ("aten", "", "")
     is_custom = namespace not in ("aten", "prims")
     if is_custom:
         custom.load(name)
     elif namespace == "prims":  # Inductor's decompositions call these, and define some.
-        importlib.import_module("torch._inductor.inductor_prims")
-    if not parts or not torch._C._dispatch_has_kernel(name):
+        importlib.import_module(internals.INDUCTOR_PRIMS)
+    if not parts or not internals.has_kernel(name):
         raise NotImplementedError(
             f"the server's {namespace if is_custom else f'torch {torch.__version__}'} has no such "
             "operation. Run it on the CPU."
@@ -120,14 +121,14 @@ def _kernel(op: Any, schema: torch.FunctionSchema, is_custom: bool, uses_default
 def is_structured(name: str) -> bool:
     """PyTorch generates the code that makes such an operation's outputs."""
     keys = ("CompositeExplicitAutogradNonFunctional", "CPU", "Meta")
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_kernel = internals.has_kernel_for
     return name.startswith("aten::") and all(has_kernel(name, key) for key in keys)
 
 
 @functools.cache
 def structured_out(name: str, device_type: str) -> Any:
     """Return a structured operation's out= overload, which runs the very same kernel."""
-    has_kernel, key = torch._C._dispatch_has_kernel_for_dispatch_key, device_type.upper()
+    has_kernel, key = internals.has_kernel_for, device_type.upper()
     op = _look_up(name).op
     if not (op and is_structured(name) and has_kernel(name, key)):
         return None

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from outboard.pytorch import internals
 from outboard.server.backends.base import Backend
 from outboard.server.operations.compiled_captures import CapturedResults, CompiledCapture
 from outboard.server.operations.decode_call import device_among, resolve_node
@@ -54,7 +55,7 @@ class Graphs:
             def call(*tensors: Any) -> Any:
                 return self._run(number, tensors, [*integers, *reals])
 
-            if not self._defined[number].how.captures or self._backend.is_capturing:
+            if not self._defined[number].options.captures or self._backend.is_capturing:
                 return call(*inputs, *written)
             capture = self._capture_for(number, shapes, operation.device)
             return capture.run(call, [*inputs, *written], len(inputs))
@@ -74,8 +75,8 @@ class Graphs:
         if number not in self._runners:
             graph = self._defined[number]
             function = _rebuild(graph, device_among(tensors))
-            if graph.how.compiler != "eager":
-                function = self._compile(function, graph.how.compiler == "max-autotune")
+            if graph.options.compiler != "eager":
+                function = self._compile(function, graph.options.compiler == "max-autotune")
             self._runners[number] = function
         results = self._runners[number](*tensors, *numbers)
         if self._has_compiled:
@@ -85,15 +86,15 @@ class Graphs:
 
     def _compile(self, plain: Callable[..., Any], autotunes: bool) -> Callable[..., Any]:
         """Dynamo compiles the first shapes alone, and then once more for the sizes that vary."""
-        from torch._dynamo.exc import TorchDynamoException
 
         def inductor(module: torch.fx.GraphModule, examples: Any) -> Any:
-            from torch._inductor import compile, list_mode_options
 
             self._has_compiled = True
             # Never with Inductor's CUDA graphs, whose results are overwritten by the next call.
             mode = "max-autotune-no-cudagraphs" if autotunes else "default"
-            return compile(module, examples, dict(list_mode_options(mode)))
+            return internals.inductor_compile(
+                module, examples, dict(internals.list_mode_options(mode))
+            )
 
         function: Callable[..., Any] = torch.compile(plain, backend=inductor)
 
@@ -104,7 +105,7 @@ class Graphs:
                     return function(*arguments)
             try:
                 return function(*arguments)
-            except TorchDynamoException as error:  # Nothing of the graph has run yet.
+            except internals.TorchDynamoException as error:  # Nothing of the graph has run yet.
                 function = plain
                 self._problem = str(error).strip().partition("\n\n")[0][:MAX_PROBLEM_CHARS]
             return plain(*arguments)

@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from outboard.pytorch import internals
+from outboard.pytorch.layouts import layout_of
 from outboard.server.backends.base import Backend
-from outboard.server.memory.layouts import layout_of
 
 WARM_UP_CALLS = 2
 MAX_ATTEMPTS = 6  # Each change in what moves or is held costs a new capture.
@@ -72,7 +73,7 @@ class CompiledCapture:
         self._attempts += 1
         try:
             self._replay = _Replay(self._backend, self._index, function, inputs, moving, self._held)
-        except RuntimeError:  # It waits for the device, or does not fit. PyTorch too then goes on.
+        except RuntimeError:  # The graph synchronizes, or does not fit. Run it uncaptured.
             self._attempts = MAX_ATTEMPTS
             return False
         self._captured_results.update(storage for _, storage, _, _ in self._replay.lent)
@@ -175,7 +176,7 @@ def _form_of(tensor: torch.Tensor) -> Any:
 
 
 def _users(storage: torch.UntypedStorage) -> int:
-    return int(torch._C._storage_Use_Count(storage._cdata))
+    return int(internals.storage_use_count(storage._cdata))
 
 
 def _buffer_like(tensor: torch.Tensor) -> torch.Tensor:

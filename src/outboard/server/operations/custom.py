@@ -14,6 +14,7 @@ from pathlib import Path
 import torch
 
 from outboard.errors import CannotServe
+from outboard.pytorch import internals
 from outboard.wire.graphs import KNOWN_LIBRARIES
 
 # A module may bring these in with its own imports. They touch files or other hosts, or are
@@ -29,7 +30,7 @@ _offered: dict[str, Sequence[str]] = {}  # The modules to import, by operation.
 
 def operations_added_by(modules: Sequence[str]) -> tuple[str, ...]:
     """Import the modules, and list their operations that have kernels. Call this in a child."""
-    before = set(torch._C._dispatch_get_all_op_names())
+    before = set(internals.all_operations())
     for module in modules:
         try:
             _import(module)
@@ -38,10 +39,10 @@ def operations_added_by(modules: Sequence[str]) -> tuple[str, ...]:
                 f"--import {module} failed: {type(error).__name__}: {error}.",
                 f"Give a .py file, or a module that {sys.executable} can import from this folder.",
             ) from None
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    has_kernel = internals.has_kernel_for
     return tuple(
         name
-        for name in sorted(set(torch._C._dispatch_get_all_op_names()) - before)
+        for name in sorted(set(internals.all_operations()) - before)
         if name.partition("::")[0] not in _NEVER
         and not has_kernel(name, "CompositeImplicitAutograd")
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from outboard.pytorch.layouts import sparse_tensor
 from outboard.server.operations.catalog import find_kernel
 from outboard.wire import graphs
 
@@ -32,18 +33,14 @@ def _resolve(value: graphs.Value, earlier: Sequence[Any], device: torch.device) 
             return earlier[value.number]
         case graphs.Items():
             return [_resolve(item, earlier, device) for item in value.items]
-        case graphs.Here():
+        case graphs.CallDevice():
             return device
         case graphs.Named():
             named = vars(torch).get(value.name)
             if isinstance(named, torch.dtype | torch.layout | torch.memory_format):
                 return named
-        case graphs.Sparse(layout, sizes, parts) if layout in graphs.SPARSE_PARTS:
-            tensors = [earlier[part.number] for part in parts]
-            options: Any = {"size": sizes, "device": device, "check_invariants": False}
-            if layout == "sparse_coo":
-                return torch.sparse_coo_tensor(*tensors, is_coalesced=value.is_coalesced, **options)
-            return torch.sparse_compressed_tensor(*tensors, layout=vars(torch)[layout], **options)
+        case graphs.Sparse() if value.layout in graphs.SPARSE_PARTS:
+            return sparse_tensor(value, [earlier[part.number] for part in value.parts], device)
     raise ValueError(f"an argument is not one that rgpu sends: {value!r:.100}")
 
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from outboard.pytorch.layouts import describe_sparse, sparse_parts
 from outboard.server.operations.decode_call import device_among, resolve_node
 from outboard.wire import graphs, messages
 
@@ -29,9 +30,7 @@ def run_sparse(
 
     def describe(value: Any) -> Any:
         if _is_sparse(value):
-            parts = tuple(map(describe, _parts(value)))
-            is_coalesced = value.is_sparse and value.is_coalesced()
-            return graphs.Sparse(_layout(value), tuple(value.shape), parts, is_coalesced)
+            return describe_sparse(value, describe)
         if isinstance(value, torch.Tensor):
             tensors.append(value)
             return graphs.Ref(len(tensors) - 1)
@@ -50,17 +49,9 @@ def run_sparse(
 
 
 def _is_sparse(value: Any) -> bool:
-    return isinstance(value, torch.Tensor) and _layout(value) in graphs.SPARSE_PARTS
-
-
-def _layout(tensor: torch.Tensor) -> str:
-    return str(tensor.layout).removeprefix("torch.")
-
-
-def _parts(tensor: torch.Tensor) -> list[torch.Tensor]:
-    return [getattr(tensor, name)() for name in graphs.SPARSE_PARTS[_layout(tensor)]]
+    return isinstance(value, torch.Tensor) and bool(sparse_parts(value))
 
 
 def _identity(tensor: torch.Tensor) -> Any:
-    places = [(part.data_ptr(), part.shape, part.stride()) for part in _parts(tensor)]
+    places = [(part.data_ptr(), part.shape, part.stride()) for part in sparse_parts(tensor)]
     return tensor.shape, tensor.is_sparse and tensor.is_coalesced(), places

@@ -31,14 +31,14 @@ class Disconnected(Exception):
     """The connection broke in the middle of a frame. The client will send that frame again."""
 
 
-class _Line(io.RawIOBase):
+class _Connection(io.RawIOBase):
     """One connection."""
 
     def __init__(
         self, connection: socket.socket, on_idle: Callable[[], None], spin_seconds: float
     ) -> None:
         connection.setblocking(True)
-        with contextlib.suppress(OSError):  # It may have been reset already.
+        with contextlib.suppress(OSError):  # The peer may have reset the connection already.
             tune(connection)
             timeout = struct.pack("ll", IDLE_SECONDS, 0)
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, timeout)
@@ -57,7 +57,7 @@ class _Line(io.RawIOBase):
         while True:
             try:
                 if self._spin_seconds and not self.is_starved:
-                    self._look_for_a_moment()
+                    self._spin()
                 count = self.connection.recv_into(target)
             except BlockingIOError:
                 self.is_starved = True
@@ -71,7 +71,7 @@ class _Line(io.RawIOBase):
                 self.mark_broken()
             return count
 
-    def _look_for_a_moment(self) -> None:
+    def _spin(self) -> None:
         """Waking takes as long as several launches, and may put this on the sender's core."""
         until = time.perf_counter() + self._spin_seconds
         while not self._poll(0) and time.perf_counter() < until:
@@ -91,7 +91,7 @@ class Channel:
         self._spin_seconds = SPIN_SECONDS if spins else 0
         self.on_idle: Callable[[], None] = lambda: None
         self._welcome = welcome_back
-        self._line = self._new_line(connection)
+        self._current = self._new_connection(connection)
         self._attached = threading.Condition()
 
         self._sending = threading.Lock()  # Guards the next four, and writes to the line.
@@ -103,20 +103,20 @@ class Channel:
         self._last_done = 0
         self._start_reading()
 
-    def _new_line(self, connection: socket.socket) -> _Line:
-        return _Line(connection, lambda: self.on_idle(), self._spin_seconds)
+    def _new_connection(self, connection: socket.socket) -> _Connection:
+        return _Connection(connection, lambda: self.on_idle(), self._spin_seconds)
 
     def _start_reading(self) -> None:
-        self._reader = io.BufferedReader(self._line, 32 << 10)
+        self._reader = io.BufferedReader(self._current, 32 << 10)
         self._decoder = frames.Decoder(self._last_done)
 
     def attach(self, connection: socket.socket, last_frame: int) -> None:
         """Shut out the old connection, and queue all that the client lacks for the new one."""
         with contextlib.suppress(OSError):
-            self._line.connection.shutdown(socket.SHUT_RDWR)  # Wakes whoever is blocked on it.
+            self._current.connection.shutdown(socket.SHUT_RDWR)  # Wakes whoever is blocked on it.
         self.confirm(last_frame)
         with self._sending, self._attached:
-            self._line = self._new_line(connection)
+            self._current = self._new_connection(connection)
             self._unsent = [self._welcome]
             for _, header, body in self._unconfirmed:
                 self._unsent += header, body
@@ -124,19 +124,19 @@ class Channel:
 
     @property
     def broken_at(self) -> float | None:
-        return self._line.broken_at
+        return self._current.broken_at
 
     def hang_up(self, kind: Kind) -> NoReturn:
         """Say why, and read no more of this connection."""
         self.send(kind)
         self.flush()
-        line: Any = self._reader.raw
-        line.mark_broken()
+        current: Any = self._reader.raw
+        current.mark_broken()
         raise Disconnected
 
     def wait_for_new_connection(self) -> None:
         with self._attached:
-            self._attached.wait_for(lambda: self._line is not self._reader.raw)
+            self._attached.wait_for(lambda: self._current is not self._reader.raw)
             self._start_reading()
 
     def next_header(self) -> tuple[frames.Header, bool]:
@@ -190,9 +190,9 @@ class Channel:
 
     def send_heartbeat(self) -> None:
         with self._sending:
-            line = self._line
+            current = self._current
             self._unsent.append(
-                self._encoder.header(Kind.HEARTBEAT, 0, line.received_bytes, line.is_starved)
+                self._encoder.header(Kind.HEARTBEAT, 0, current.received_bytes, current.is_starved)
             )
             self._write()
 
@@ -207,6 +207,6 @@ class Channel:
             pieces = [b"".join(pieces)]
         try:
             for piece in pieces:
-                self._line.connection.sendall(piece)
+                self._current.connection.sendall(piece)
         except OSError:
-            self._line.mark_broken()
+            self._current.mark_broken()

@@ -20,14 +20,14 @@ _BUDGET_SECONDS = 1.0
 _UPLOADS = (Kind.UPLOAD, Kind.KEEP, Kind.CACHED)
 
 
-class Intake:
+class FrameLoop:
     def __init__(self, channel: Channel, backend: Backend, cache: UploadCache | None) -> None:
         self._channel, self._backend, self._cache = channel, backend, cache
         self._executor, self._unpacker = Executor(backend, channel, cache), Unpacker()
         self._last_frame = self._acknowledged_command = self._unacknowledged_bytes = 0
         self._budget_bytes, self._budget_is_due, self._ack_is_due = 0, 0.0, 0.0
         self._running_seconds = self._receiving_seconds = 0.0
-        self._has_rested = False
+        self._has_released = False
         channel.on_idle, self._executor.on_new_budget = self._idle, self._tell_budget
 
     def serve(self) -> None:
@@ -58,7 +58,7 @@ class Intake:
             raise ProtocolError(f"A client does not send {header.kind.name} frames.")
         if not is_repeat:
             channel.mark_done(header)
-        self._last_frame, self._has_rested = header.number, False
+        self._last_frame, self._has_released = header.number, False
         self._unacknowledged_bytes += header.body_bytes
         if (
             is_repeat
@@ -88,7 +88,7 @@ class Intake:
         channel, cache = self._channel, self._cache
         channel.allow_borrowing(False)
         if header.kind is Kind.UPLOAD:
-            self._executor.store(
+            self._executor.transfers.store(
                 header.subject, header.offset, header.body_bytes, channel.read_into
             )
             return
@@ -103,7 +103,7 @@ class Intake:
         def fill(target: memoryview) -> None:
             target[:] = data
 
-        self._executor.store(header.subject, header.offset, len(data), fill)
+        self._executor.transfers.store(header.subject, header.offset, len(data), fill)
 
     def _acknowledge(self) -> None:
         now = time.monotonic()
@@ -122,8 +122,8 @@ class Intake:
         self._acknowledge()
 
     def _idle(self) -> None:
-        if not self._has_rested:
+        if not self._has_released:
             self._executor.drop_spares()
-            self._backend.rest()
-            self._has_rested = True
+            self._backend.release_free_memory()
+            self._has_released = True
         self._acknowledge()  # Keeps the budget fresh. The next heartbeat takes it along.

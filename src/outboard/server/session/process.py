@@ -13,49 +13,24 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import NoReturn
 
 import msgspec
 import torch
 
 from outboard.errors import ProtocolError
-from outboard.server.backends.base import Backend
+from outboard.server.backends.base import Backend, DeviceBroken
 from outboard.server.backends.cpu import CpuBackend
 from outboard.server.backends.cuda import CudaBackend
-from outboard.server.executor.executor import DeviceBroken
-from outboard.server.listener.probe import imported_operations
-from outboard.server.memory.upload_cache import UploadCache
 from outboard.server.operations import custom
+from outboard.server.options import Options
 from outboard.server.session import control
 from outboard.server.session.channel import Channel
-from outboard.server.session.frame_loop import Intake
+from outboard.server.session.frame_loop import FrameLoop
 from outboard.wire import handshake
-from outboard.wire.frames import Kind
+from outboard.wire.frames import HEARTBEAT_MILLISECONDS, Kind
 
-HEARTBEAT_SECONDS = 1.0
 _WATCH_SECONDS = 0.25
-
-
-@dataclass(frozen=True)
-class Options:
-    device: str  # "cpu", "cuda:N", or "cuda" for the first of the visible GPUs and those after it.
-    facts: handshake.DeviceFacts
-    grace_seconds: float
-    memory_fraction: float | None = None
-    imports: tuple[str, ...] = ()
-    cache: UploadCache | None = None  # Each session gets its own copy, by the fork.
-    chosen: tuple[int, ...] = ()  # The server's numbers for a session's GPUs.
-
-    def choosing(self, gpus: Sequence[int]) -> "Options":
-        chosen = tuple(dict.fromkeys(gpus or range(len(self.facts.gpus))))
-        facts = msgspec.structs.replace(self.facts, gpus=tuple(self.facts.gpus[n] for n in chosen))
-        return replace(self, facts=facts, chosen=chosen)
-
-    def importing(self, modules: Sequence[str]) -> "Options":
-        facts = msgspec.structs.replace(self.facts, imported=imported_operations(tuple(modules)))
-        return replace(self, facts=facts, imports=tuple(modules))
 
 
 def run_session(
@@ -74,11 +49,11 @@ def run_session(
     spins = options.facts.type == "cuda"  # A CPU's own kernels need the cores.
     channel = Channel(connection, handshake.encode(first), handshake.encode(welcome), spins)
     channel.flush()
-    _Watch(channel, listener, options.grace_seconds).start()
+    _Watchers(channel, listener, options.grace_seconds).start()
     try:
         backend = _open_backend(options)
         with torch.inference_mode():  # Autograd is the client's.
-            Intake(channel, backend, options.cache).serve()
+            FrameLoop(channel, backend, options.cache).serve()
         _end(listener, "the client left")
     except ProtocolError as error:
         reason = f"the server could not follow the client: {error}"
@@ -104,13 +79,13 @@ def _end(listener: socket.socket, reason: str, exit_code: int = 0) -> NoReturn:
     os._exit(exit_code)
 
 
-class _Watch:
+class _Watchers:
     """Two threads that go on while the main one is in a kernel."""
 
     def __init__(self, channel: Channel, listener: socket.socket, grace_seconds: float) -> None:
         self._channel, self._listener, self._grace_seconds = channel, listener, grace_seconds
         self._beat_now = threading.Event()
-        self._last_words = b""
+        self._close_reason = b""
 
     def start(self) -> None:
         # A handler would wait for the main thread, so a watching thread takes SIGTERM from a pipe.
@@ -118,20 +93,20 @@ class _Watch:
         os.set_blocking(writer, False)
         signal.signal(signal.SIGTERM, lambda *_: None)
         signal.set_wakeup_fd(writer)
-        for job in (self._send_heartbeats, self._mind_connections):
+        for job in (self._send_heartbeats, self._watch_connections):
             threading.Thread(target=job, daemon=True).start()
 
     def _send_heartbeats(self) -> None:
         """This thread may block on a dead connection, so it does nothing else."""
-        while not self._last_words:
+        while not self._close_reason:
             self._channel.send_heartbeat()
-            self._beat_now.wait(HEARTBEAT_SECONDS)
+            self._beat_now.wait(HEARTBEAT_MILLISECONDS / 1000)
             self._beat_now.clear()
-        self._channel.send(Kind.CLOSE, self._last_words)
+        self._channel.send(Kind.CLOSE, self._close_reason)
         self._channel.flush()
         os._exit(0)
 
-    def _mind_connections(self) -> None:
+    def _watch_connections(self) -> None:
         was_connected = True
         watched = select.poll()
         watched.register(self._listener, select.POLLIN)
@@ -159,7 +134,7 @@ class _Watch:
                 )
             was_connected = broken_at is None
         control.report(self._listener, control.ENDED + reason)
-        self._last_words = reason.encode()
+        self._close_reason = reason.encode()
         self._beat_now.set()
         time.sleep(1)
         os._exit(0)

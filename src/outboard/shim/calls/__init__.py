@@ -16,7 +16,8 @@ class Library:
     name: str
     soname: str
     calls: tuple[Call, ...]
-    not_supported: int
+    not_supported: int  # This and the next are status codes.
+    invalid_value: int
 
     @functools.cached_property
     def documented(self) -> frozenset[str]:
@@ -39,10 +40,10 @@ class Library:
 
 
 LIBRARIES = (
-    Library("cuda", "libcuda.so.1", driver.CALLS, 801),
-    Library("cudart", "libcudart.so.13", runtime.CALLS, 801),
-    Library("cublas", "libcublas.so.13", blas.CALLS, 15),
-    Library("cublasLt", "libcublasLt.so.13", blas.LT_CALLS, 15),
+    Library("cuda", "libcuda.so.1", driver.CALLS, 801, 1),
+    Library("cudart", "libcudart.so.13", runtime.CALLS, 801, 1),
+    Library("cublas", "libcublas.so.13", blas.CALLS, 15, 7),
+    Library("cublasLt", "libcublasLt.so.13", blas.LT_CALLS, 15, 7),
 )
 # A call's number on the wire is its place here.
 FORWARDED = tuple(

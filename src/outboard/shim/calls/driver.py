@@ -4,7 +4,7 @@ from outboard.shim.rows import BATCH, FIRST, WAIT, Call
 
 CALLS = (
     Call("cuInit", "unsigned flags", since=2000),
-    Call("cuDriverGetVersion", "int* version", since=2020),
+    Call("cuDriverGetVersion", "int* version", since=2020, needs_context=False),
     Call(
         "cuGetProcAddress_v2",
         "Str name, Ptr* function, int version, size_t flags, int* found",
@@ -17,48 +17,103 @@ CALLS = (
     Call("cuProfilerStart", "", BATCH, since=4000),
     Call("cuProfilerStop", "", BATCH, since=4000),
     # Devices
-    Call("cuDeviceGet", "int* device, int ordinal", since=2000),
-    Call("cuDeviceGetCount", "int* count", since=2000),
-    Call("cuDeviceGetName", "Out[size] name, int size, int device", FIRST, since=2000),
-    Call("cuDeviceGetUuid_v2", "Out[16] uuid, int device", FIRST, since=11040),
-    Call("cuDeviceGetPCIBusId", "Out[size] text, int size, int device", FIRST, since=4010),
-    Call("cuDeviceGetAttribute", "int* value, int attribute, int device", since=2000),
-    Call("cuDeviceComputeCapability", "int* major, int* minor, int device", since=2000),
-    Call("cuDeviceTotalMem_v2", "size_t* size, int device", FIRST, since=3020),
-    Call("cuDeviceCanAccessPeer", "int* can, int device, int peer", since=4000),
+    Call("cuDeviceGet", "int* device, int ordinal", since=2000, needs_context=False),
+    Call("cuDeviceGetCount", "int* count", since=2000, needs_context=False),
+    Call(
+        "cuDeviceGetName",
+        "Out[size] name, int size, int device",
+        FIRST,
+        since=2000,
+        needs_context=False,
+    ),
+    Call("cuDeviceGetUuid_v2", "Out[16] uuid, int device", FIRST, since=11040, needs_context=False),
+    Call(
+        "cuDeviceGetPCIBusId",
+        "Out[size] text, int size, int device",
+        FIRST,
+        since=4010,
+        needs_context=False,
+    ),
+    Call(
+        "cuDeviceGetAttribute",
+        "int* value, int attribute, int device",
+        since=2000,
+        needs_context=False,
+    ),
+    Call(
+        "cuDeviceComputeCapability",
+        "int* major, int* minor, int device",
+        since=2000,
+        needs_context=False,
+    ),
+    Call("cuDeviceTotalMem_v2", "size_t* size, int device", FIRST, since=3020, needs_context=False),
+    Call(
+        "cuDeviceCanAccessPeer", "int* can, int device, int peer", since=4000, needs_context=False
+    ),
     # Contexts
     Call(
-        "cuDevicePrimaryCtxRetain", "Context* context, int device", WAIT, since=7000, by_hand=True
+        "cuDevicePrimaryCtxRetain",
+        "Context* context, int device",
+        WAIT,
+        since=7000,
+        by_hand=True,
+        needs_context=False,
     ),
-    Call("cuDevicePrimaryCtxRelease_v2", "int device", WAIT, since=11000, by_hand=True),
-    Call("cuDevicePrimaryCtxReset_v2", "int device", WAIT, since=11000, by_hand=True),
+    Call(
+        "cuDevicePrimaryCtxRelease_v2",
+        "int device",
+        WAIT,
+        since=11000,
+        by_hand=True,
+        needs_context=False,
+    ),
+    Call(
+        "cuDevicePrimaryCtxReset_v2",
+        "int device",
+        WAIT,
+        since=11000,
+        by_hand=True,
+        needs_context=False,
+    ),
     Call(
         "cuDevicePrimaryCtxGetState",
         "int device, unsigned* flags, int* is_active",
         WAIT,
         since=7000,
+        needs_context=False,
     ),
-    Call("cuDevicePrimaryCtxSetFlags_v2", "int device, unsigned flags", WAIT, since=11000),
+    Call(
+        "cuDevicePrimaryCtxSetFlags_v2",
+        "int device, unsigned flags",
+        WAIT,
+        since=11000,
+        needs_context=False,
+    ),
     Call(
         "cuCtxCreate_v2",
         "Context* context, unsigned flags, int device",
         WAIT,
         since=3020,
         by_hand=True,
+        needs_context=False,
     ),
     Call(
         "cuCtxCreate_v3",
         "Context* context, Ptr affinities, int count, unsigned flags, int device",
         since=11040,
+        needs_context=False,
     ),
     Call(
-        "cuCtxCreate_v4", "Context* context, Ptr options, unsigned flags, int device", since=12050
+        "cuCtxCreate_v4",
+        "Context* context, Ptr options, unsigned flags, int device",
+        since=12050,
+        needs_context=False,
     ),
     Call("cuCtxDestroy_v2", "Context context", WAIT, since=4000, by_hand=True),
     Call("cuCtxGetCurrent", "Context* context", since=4000),
     Call("cuCtxSetCurrent", "Context context", since=4000),
     Call("cuCtxPushCurrent_v2", "Context context", since=4000),
-    Call("cuCtxPopCurrent_v2", "Context* context", since=4000),
+    Call("cuCtxPopCurrent_v2", "Context* context", since=4000, allows_null=True),
     Call("cuCtxGetDevice", "int* device", since=2000),
     Call("cuCtxGetDevice_v2", "int* device, Context context", since=13000),
     Call("cuCtxSynchronize", "", WAIT, since=2000),
@@ -66,7 +121,13 @@ CALLS = (
     Call("cuCtxGetApiVersion", "Context context, unsigned* version", FIRST, since=3020),
     Call("cuCtxGetLimit", "size_t* value, int limit", WAIT, since=3010),
     Call("cuCtxSetLimit", "int limit, size_t value", WAIT, since=3010),
-    Call("cuCtxGetStreamPriorityRange", "int* least, int* greatest", FIRST, since=5050),
+    Call(
+        "cuCtxGetStreamPriorityRange",
+        "int* least, int* greatest",
+        FIRST,
+        since=5050,
+        allows_null=True,
+    ),
     # Memory
     Call("cuMemAlloc_v2", "DevPtr* address, size_t size", WAIT, since=3020, by_hand=True),
     Call(
@@ -78,7 +139,12 @@ CALLS = (
     ),
     Call("cuMemFree_v2", "DevPtr address", BATCH, since=3020, by_hand=True),
     Call("cuMemGetInfo_v2", "size_t* free, size_t* total", WAIT, since=3020),
-    Call("cuMemGetAddressRange_v2", "DevPtr* base, size_t* size, DevPtr address", since=3020),
+    Call(
+        "cuMemGetAddressRange_v2",
+        "DevPtr* base, size_t* size, DevPtr address",
+        since=3020,
+        allows_null=True,
+    ),
     Call("cuMemAllocHost_v2", "Ptr* address, size_t size", since=3020),
     Call("cuMemHostAlloc", "Ptr* address, size_t size, unsigned flags", since=2020),
     Call("cuMemFreeHost", "Ptr address", since=2000),
@@ -147,6 +213,7 @@ CALLS = (
         FIRST,
         since=3020,
         by_hand=True,
+        allows_null=True,
     ),
     Call(
         "cuLibraryLoadData",
@@ -161,6 +228,7 @@ CALLS = (
         "cuLibraryGetGlobal",
         "DevPtr* address, size_t* size, Library library, Str name",
         since=12000,
+        allows_null=True,
     ),
     Call("cuLinkCreate_v2", "unsigned count, int* options, Ptr* values, Link* link", since=6050),
     Call(
@@ -264,8 +332,8 @@ CALLS = (
 )
 # Each is a method of server/requests.py. No library exports them.
 REQUESTS = (
-    Call("describe", "", WAIT),
-    Call("drain", "", WAIT),
+    Call("describe", "", WAIT, needs_context=False),
+    Call("drain", "", WAIT, needs_context=False, handles_errors=True),
     Call(
         "upload",
         "Stream stream, DevPtr to, size_t pitch, size_t rows, int is_sync, size_t size, In[size] "

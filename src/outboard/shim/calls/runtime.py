@@ -7,7 +7,14 @@ _DRIVER = {call.symbol: call for call in driver.CALLS}
 
 
 def _twin(symbol: str, of: str) -> Call:
-    return Call(symbol, _DRIVER[of].signature, alias=of)
+    row = _DRIVER[of]
+    return Call(
+        symbol,
+        row.signature,
+        alias=of,
+        needs_context=row.needs_context,
+        allows_null=row.allows_null,
+    )
 
 
 CALLS = (
@@ -42,8 +49,8 @@ CALLS = (
         "Kernel kernel, dim3 grid, dim3 block, Ptr* arguments, size_t shared, Stream stream",
     ),
     # Errors and devices
-    Call("cudaGetLastError", ""),
-    Call("cudaPeekAtLastError", ""),
+    Call("cudaGetLastError", "", handles_errors=True),
+    Call("cudaPeekAtLastError", "", handles_errors=True),
     Call("cudaGetErrorName", "int error", returns="const char*"),
     Call("cudaGetErrorString", "int error", returns="const char*"),
     _twin("cudaDriverGetVersion", "cuDriverGetVersion"),

@@ -63,7 +63,7 @@ struct Row {
   int number;
   const char* name;
   Mode mode;
-  bool is_blas;
+  bool is_blas, needs_context, handles_errors;
   int compute_at, type_at;  // The parameters that give the size of a scalar, if any do.
   std::vector<Param> params;
 };
@@ -72,6 +72,9 @@ struct ErrorName {
   const char *driver, *runtime, *words;
 };
 extern const ErrorName kErrorNames[];
+
+// Reads an environment variable as settings.py does.
+bool read_flag(const char* variable);
 
 // Whatever a handle stands for. Ids are never reused.
 struct Object {

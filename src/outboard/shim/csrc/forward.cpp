@@ -1,5 +1,6 @@
 // Turn a call into a record, by its row. A record is a header, one word for each parameter, and
 // then the bytes that the parameters point to.
+#include <cctype>
 #include <cstdlib>
 #include <utility>
 
@@ -18,9 +19,7 @@ struct Header {
 };
 
 bool is_blocking() {
-  static const bool is_set = getenv("RGPU_BLOCKING") &&
-                             std::strchr("1tTyY", *getenv("RGPU_BLOCKING")) &&
-                             *getenv("RGPU_BLOCKING");
+  static const bool is_set = read_flag("RGPU_BLOCKING");
   return is_set;
 }
 
@@ -153,15 +152,13 @@ int wait_for(const Row& row, Record& record, bool& is_the_calls_own) {
 
 int run(const Row& row, const uint64_t* arguments, Record& record, bool& is_the_calls_own) {
   const std::optional<std::string> given_key = std::exchange(state.key, std::nullopt);
-  const std::string_view name = row.name;
   TRY(link_status());
-  if (name != "drain") TRY(state.poison);
+  if (!row.handles_errors) TRY(state.poison);
   record.clear();
   TRY(encode(row, arguments, record));
-  const bool is_of_no_context = name.substr(0, 8) == "cuDevice" || name == "cuCtxCreate" ||
-                                name == "describe" || name == "drain";
-  record.context = is_of_no_context ? 0 : record.context.value_or(current_context());
-  if (!is_of_no_context) TRY(check_context(*record.context));
+  record.context = row.needs_context ? record.context.value_or(current_context()) : 0;
+  if (row.needs_context) TRY(check_context(*record.context));
+
   bool waits = row.mode != Mode::kBatch || is_blocking();
   if (row.mode == Mode::kFirst && !record.must_wait) {
     complete_key(row, record, given_key);
@@ -185,6 +182,15 @@ int run(const Row& row, const uint64_t* arguments, Record& record, bool& is_the_
 }
 
 }  // namespace
+
+bool read_flag(const char* variable) {
+  const char* text = getenv(variable);
+  std::string word = " ";
+  for (; text && *text; ++text) {
+    if (!std::isspace(static_cast<unsigned char>(*text))) word += std::tolower(*text);
+  }
+  return std::strstr(kTrueWords, (word + " ").c_str());
+}
 
 Object* find(Id id, Type type) {
   const auto found = state.objects.find(id);

@@ -122,7 +122,7 @@ __attribute__((destructor)) void finish() {
   const std::unique_lock lock(state.mutex, std::try_to_lock);  // Another thread may be in a wait.
   const uint64_t waits = line.waits;
   if (lock && line.status == 0 && line.is_unconfirmed) send_drain();
-  if (getenv("OUTBOARD_STATS") && line.bytes_out)
+  if (read_flag("OUTBOARD_STATS") && line.bytes_out)
     say(std::to_string(waits) + " waits, " + std::to_string(line.bytes_out) + " bytes sent.");
 }
 

@@ -127,7 +127,7 @@ class Session:
         call("cuCtxDestroy_v2", real)
 
     def cuDevicePrimaryCtxRetain(self, made: Any, device: int) -> None:
-        self._handles.context = 0  # It belongs to no other.
+        self._handles.context = 0  # A new context belongs to no other.
         call("cuDevicePrimaryCtxRetain", made, device)
         self._primaries[device] = made[0]
 

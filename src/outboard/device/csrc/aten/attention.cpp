@@ -38,7 +38,7 @@ void pack_class(Packer& kind, const Inputs& inputs) {
     kind.integers({mask.size(-back) == scores[4 - back], mask.size(-back) == 1});
 }
 
-// Those that are enabled, in order of priority.
+// The enabled backends, in order of priority.
 c10::SmallVector<int64_t, 4> enabled_backends() {
   const at::Context& context = at::globalContext();
   const bool is_enabled[] = {context.userEnabledMathSDP(), context.userEnabledFlashSDP(),

@@ -52,11 +52,11 @@ c10::Scalar host_value(const at::Tensor& tensor) {
 }  // namespace
 
 void pack_layout(Packer& packer, const c10::TensorImpl& tensor) {
-  packer.record(Part::kLayout, 4);
+  packer.record<Part::kLayout>();
   packer.natural(static_cast<uint64_t>(tensor.dtype().toScalarType()));
   packer.integers(tensor.sizes());
   packer.integers(tensor.strides());
-  packer.natural(tensor.is_conj() | tensor.is_neg() << 1);
+  packer.natural(tensor.is_conj() * kConjugateBit | tensor.is_neg() * kNegativeBit);
 }
 
 Signature::Signature(const c10::OperatorHandle& op, bool keyed_by_value)
@@ -138,11 +138,11 @@ void Call::add_argument(const Signature::Parameter& parameter, const c10::IValue
   } else if (parameter.role == Role::kNumber &&
              !(parameter.default_value && is_same_number(value, *parameter.default_value))) {
     const char kind = kind_of(value);
-    key.record(Part::kNumber, 1);
+    key.record<Part::kNumber>();
     key.text({&kind, 1});
     operands.scalar(value.toScalar());
   } else if (value.isGenerator()) {
-    key.record(Part::kGenerator, 0);
+    key.record<Part::kGenerator>();
     operands.natural(generator_id(value.toGenerator(), session()));
   } else if (value.isDevice()) {
     const c10::DeviceIndex index = or_current(value.toDevice().index());
@@ -152,9 +152,9 @@ void Call::add_argument(const Signature::Parameter& parameter, const c10::IValue
     } else {
       stray = value.toDevice();
     }
-    return key.record(Part::kDevice, 0);
+    return key.record<Part::kDevice>();
   } else {
-    key.record(Part::kConstant, 1);
+    key.record<Part::kConstant>();
     return add_constant(value);
   }
   ++operand_count;
@@ -168,7 +168,7 @@ void Call::add_tensor(const at::Tensor& tensor, bool is_written) {
       stray = tensor.device();
       return;
     }
-    key.record(Part::kHostScalar, 2);
+    key.record<Part::kHostScalar>();
     key.natural(static_cast<uint64_t>(tensor.scalar_type()));
     key.boolean(impl->is_wrapped_number());
     return operands.scalar(host_value(tensor));
@@ -198,7 +198,7 @@ void Call::add_tensor(const at::Tensor& tensor, bool is_written) {
 }
 
 void Call::add_tensors(c10::ArrayRef<c10::IValue> items, bool is_written) {
-  key.record(Part::kTensors, 1);
+  key.record<Part::kTensors>();
   key.array(items.size());
   operands.array(items.size());
   for (const c10::IValue& item : items) {
@@ -218,7 +218,7 @@ void Call::add_numbers(c10::ArrayRef<c10::IValue> items) {
     kinds.push_back(kind_of(item));
     all_same = all_same && is_same_number(item, items[0]);
   }
-  key.record(Part::kNumbers, 1);
+  key.record<Part::kNumbers>();
   key.text(kinds);
   if (all_same) return operands.scalar(items[0].toScalar());
   operands.array(items.size());

@@ -26,15 +26,15 @@ struct Signature {
   bool writes = false;
   bool takes_device = false;
   bool takes_indices = false;
-  const bool is_copy;     // Its source may be on another device.
+  const bool is_copy;     // The source may be on another device.
   const bool is_foreach;  // Its lists may span devices.
   const bool is_index_put;
-  bool has_statistics = false;  // Batch norm writes them, whatever its schema says.
-  bool counts_writes = false;   // No kernel above the device's gives its targets a new version.
+  bool has_statistics = false;  // Running statistics, which batch norm writes without saying so.
+  bool counts_writes = false;   // We bump the targets' versions, as no higher kernel does.
   const bool is_random;
   const bool is_pointwise;
   const bool is_power;
-  const bool stores_number;  // It refuses one that its tensor's dtype cannot hold.
+  const bool stores_number;  // The kernel refuses a number outside the tensor's dtype.
   const bool is_graph;
   const bool is_convolution;
 };
@@ -62,7 +62,7 @@ class Call {
   size_t operand_count = 0;
   c10::SmallVector<c10::TensorImpl*, 8> tensors;  // Those on the device, in order.
   c10::DeviceIndex device = -1;
-  bool has_scratch_tensor = false;  // One that an open capture has made.
+  bool has_scratch_tensor = false;  // A tensor that an open capture has made.
   // What a kernel may refuse although the layouts are right: see checks.h.
   Overlap overlap = Overlap::kNone;
   uint32_t number_ranges = 0;

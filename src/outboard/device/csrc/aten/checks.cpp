@@ -20,10 +20,10 @@ constexpr size_t kMaxPassedClasses = 1 << 14;
 constexpr size_t kTensorsInAClass = 8;
 constexpr char kNoData[] = "outboard: a stand-in has no data";
 
-// What a trial's tensors are. Hollow ones have the real sizes and no data, so the kernel stops
+// What a trial's tensors are. Dataless ones have the real sizes and no data, so the kernel stops
 // where it would start to compute.
 struct StandIns {
-  enum Kind { kHollow, kWhole, kShrunk } kind;
+  enum Kind { kDataless, kWhole, kShrunk } kind;
   // Shrunk, these sizes become 3, 4 and so on, in order. Any other becomes at most 2.
   std::vector<int64_t> kept_apart{};
 
@@ -35,7 +35,7 @@ struct StandIns {
 
 struct Stopped : std::exception {};
 
-// While any trial runs, it is the CPU's allocator. It stops a trial that starts real work.
+// The CPU's allocator while any trial runs. It stops a trial that starts real work.
 class TrialAllocator final : public c10::Allocator {
  public:
   class Use {
@@ -81,7 +81,7 @@ at::Tensor stand_in(const at::Tensor& tensor, const StandIns& how, int value) {
   const size_t span = span_of(*tensor.unsafeGetTensorImpl());
   c10::DimVector sizes(tensor.sizes());
   at::Tensor made;
-  if (how.kind == StandIns::kHollow && span > 0) {
+  if (how.kind == StandIns::kDataless && span > 0) {
     c10::Storage storage(c10::Storage::use_byte_size_t(), span * tensor.itemsize(),
                          c10::DataPtr(nullptr, c10::kCPU), c10::GetCPUAllocator(), true);
     made = at::detail::make_tensor<c10::TensorImpl>(
@@ -121,7 +121,7 @@ std::string try_on_cpu(const Signature& signature, c10::ArrayRef<c10::IValue> ar
   const bool would_draw = signature.is_random && !generator;  // From the program's own generator.
   try {
     for (const c10::IValue& argument : arguments)
-      stack.push_back(stand_in(argument, would_draw ? StandIns{StandIns::kHollow} : how, value));
+      stack.push_back(stand_in(argument, would_draw ? StandIns{StandIns::kDataless} : how, value));
     if (generator) stack[*generator] = at::detail::createCPUGenerator();
     const TrialAllocator::Use limited(would_draw ? 0 : kMaxTrialBytes);
     signature.op.callBoxed(stack);
@@ -134,11 +134,11 @@ std::string try_on_cpu(const Signature& signature, c10::ArrayRef<c10::IValue> ar
   return {};
 }
 
-// An objection that other values would not meet is about the values.
+// An cpu_error that other values would not meet is about the values.
 std::string try_with_values(const Signature& signature, c10::ArrayRef<c10::IValue> arguments,
                             const StandIns& how) {
-  const std::string objection = try_on_cpu(signature, arguments, how, 0);
-  return objection.empty() || try_on_cpu(signature, arguments, how, 1).empty() ? "" : objection;
+  const std::string cpu_error = try_on_cpu(signature, arguments, how, 0);
+  return cpu_error.empty() || try_on_cpu(signature, arguments, how, 1).empty() ? "" : cpu_error;
 }
 
 // Internal kernels trust their arguments, and made-up ones could take them outside a tensor.
@@ -154,7 +154,7 @@ bool may_compute(const Signature& signature, const Call& call) {
   return !has_any(name, {"::_"}) || has_any(name, {"_foreach_", "index_put", "softmax"});
 }
 
-// These look at their tensors' memory before their shapes, which stops a hollow trial. But they
+// These look at their tensors' memory before their shapes, which stops a dataless trial. But they
 // only ask which sizes are equal or larger, so a shrunk one can keep all that matters.
 StandIns shrinking_for(const Signature& signature, const Call& call) {
   StandIns how{StandIns::kShrunk};
@@ -176,7 +176,7 @@ StandIns shrinking_for(const Signature& signature, const Call& call) {
   return elements <= kMaxTriedElements ? how : StandIns{StandIns::kShrunk};
 }
 
-// Calls of one class have the same stand-ins. Returns whether this one's was known to pass.
+// Calls of one class have the same stand-ins. Returns whether this call's class is known to pass.
 bool has_passed(const Signature& signature, c10::ArrayRef<c10::IValue> arguments, const Call& call,
                 const StandIns& how, bool passes_now) {
   std::string name = signature.name + std::to_string(call.number_ranges);
@@ -198,9 +198,9 @@ bool has_passed(const Signature& signature, c10::ArrayRef<c10::IValue> arguments
 }
 
 // Shrinking breaks the relations among sizes, so only a complaint of another kind counts.
-bool survives_shrinking(const std::string& objection, c10::ArrayRef<c10::IValue> arguments,
+bool survives_shrinking(const std::string& cpu_error, c10::ArrayRef<c10::IValue> arguments,
                         const Call& call) {
-  if (has_any(objection, {"type", "Type", "not implemented", "not supported", "negative"}))
+  if (has_any(cpu_error, {"type", "Type", "not implemented", "not supported", "negative"}))
     return true;
   const auto is_size = [](const c10::IValue& value) { return value.isInt() || value.isIntList(); };
   return call.tensors.size() == 1 && std::none_of(arguments.begin(), arguments.end(), is_size);
@@ -232,8 +232,8 @@ bool fits(double value, at::ScalarType dtype) {
 
 }  // namespace
 
-std::string objection_to(const Signature& signature, c10::ArrayRef<c10::IValue> arguments,
-                         const Call& call, bool has_valid_layouts) {
+std::string cpu_error_for(const Signature& signature, c10::ArrayRef<c10::IValue> arguments,
+                          const Call& call, bool has_valid_layouts) {
   const std::string& name = signature.name;
   if (call.overlap == Overlap::kWhole) return "The target is also an input.";
   if (call.overlap == Overlap::kPartial) return "The target overlaps an input.";
@@ -248,17 +248,17 @@ std::string objection_to(const Signature& signature, c10::ArrayRef<c10::IValue> 
   const bool is_small = elements <= kMaxTriedElements, computes = may_compute(signature, call);
   if (!has_valid_layouts) {
     if (is_small && computes) return try_with_values(signature, arguments, {StandIns::kWhole});
-    const std::string objection = try_on_cpu(signature, arguments, {StandIns::kHollow}, 0);
-    if (!objection.empty()) return objection;
+    const std::string cpu_error = try_on_cpu(signature, arguments, {StandIns::kDataless}, 0);
+    if (!cpu_error.empty()) return cpu_error;
   }
   if (!computes) return {};
   const StandIns shrunk = shrinking_for(signature, call);
   if (has_passed(signature, arguments, call, shrunk, /*passes_now=*/false)) return {};
-  const std::string objection =
+  const std::string cpu_error =
       try_with_values(signature, arguments, is_small ? StandIns{StandIns::kWhole} : shrunk);
   const bool is_faithful = is_small || !shrunk.kept_apart.empty();
-  if (!objection.empty() && (is_faithful || survives_shrinking(objection, arguments, call)))
-    return objection;
+  if (!cpu_error.empty() && (is_faithful || survives_shrinking(cpu_error, arguments, call)))
+    return cpu_error;
   has_passed(signature, arguments, call, shrunk, /*passes_now=*/true);
   return {};
 }

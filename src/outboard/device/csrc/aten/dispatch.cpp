@@ -19,7 +19,7 @@ std::shared_ptr<const Plan> resolve(const Signature& signature, Arguments argume
                                     Site site, bool is_captured, bool& has_run) {
   ++traffic.plan_misses;
   PlanCache& cache = call.session().plans();
-  auto plan = std::make_shared<Plan>(call.session().link(), call.key.view());
+  auto plan = std::make_shared<Plan>(call.session(), call.key.view());
   Packer operands;
   operands.array(call.operand_count);
   operands.raw(call.operands.view());
@@ -28,12 +28,12 @@ std::shared_ptr<const Plan> resolve(const Signature& signature, Arguments argume
                                                c10::default_excluded_set);
   const at::DisableRecordFunctionGuard unseen_by_the_profiler;
   const std::optional<Packer> layouts = DryRun::predict(signature, arguments);
-  const std::string objection =  // A backward's arguments are PyTorch's own.
-      site & kBackwardBit ? "" : objection_to(signature, arguments, call, layouts.has_value());
+  const std::string cpu_error =  // A backward's arguments are PyTorch's own.
+      site & kBackwardBit ? "" : cpu_error_for(signature, arguments, call, layouts.has_value());
   const py::gil_scoped_acquire gil;
   const py::object resolution =
       call_python("resolve", to_bytes(plan->key), to_bytes(operands.view()), plan->number,
-                  to_bytes(layouts ? layouts->view() : ""), to_bytes(objection), is_captured);
+                  to_bytes(layouts ? layouts->view() : ""), to_bytes(cpu_error), is_captured);
   plan->read(resolution.attr("outputs"), resolution.attr("resizes"));
   plan->may_be_defined = resolution.attr("is_defined").cast<bool>();
   plan->may_have_results = has_run = resolution.attr("has_run").cast<bool>();
@@ -126,7 +126,7 @@ void run_kernel(const Signature& signature, torch::jit::Stack& stack) {
   const c10::OperatorHandle& op = signature.op;
   const size_t count = signature.parameters.size();
   constexpr auto composite = c10::DispatchKey::CompositeExplicitAutograd;
-  // The tracer leaves this one out, and records the _convolution that its kernel calls.
+  // The tracer leaves this operation out, and records the _convolution that its kernel calls.
   if (signature.is_convolution && torch::jit::tracer::isTracing())
     return op.callBoxedForDispatchKey(composite, stack);
   if (signature.takes_device) translate_arguments(stack, count);
@@ -186,7 +186,7 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
   if (!plan) plan = resolve(signature, arguments, call, site, capture != nullptr, has_run);
   if (!plan->resizes.empty()) {
     apply_resizes(signature, *plan, call);
-    if (!has_run) return run_remotely(signature, stack);  // The new layouts make it another plan.
+    if (!has_run) return run_remotely(signature, stack);  // New layouts need another plan.
   }
 
   const size_t new_tensors = plan->new_sizes_bytes.size();
@@ -201,7 +201,7 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
 
   Packer message;
   if (has_run) {
-    message.record(Command::kAdopt, 2);
+    message.record<Command::kAdopt>();
     message.natural(plan->number);
     message.array(new_tensors);
   } else {

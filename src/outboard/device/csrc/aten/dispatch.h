@@ -8,8 +8,8 @@
 
 namespace outboard {
 
-// Takes the arguments from the stack and leaves the results there. If they are on several
-// devices, it leaves them, and returns two of those.
+// Takes the arguments from the stack and leaves the results there. If the arguments are on several
+// devices, they stay on the stack, and two of those devices are returned.
 std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature& signature,
                                                                 torch::jit::Stack& stack);
 

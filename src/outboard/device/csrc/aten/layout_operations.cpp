@@ -116,7 +116,7 @@ at::Tensor& set_empty(at::Tensor& self) {
 // which silently unties shared weights and strands an optimizer made before the move.
 // This is also the one call that `weight.data = new` makes.
 bool can_swap_data(const at::Tensor& self, const at::Tensor& from) {
-  succeed(from, self);
+  replace_state(from, self);
   note_new_data(self, from);
   const auto is_plain = [](const at::Tensor& tensor) {
     return tensor.key_set().has(c10::DispatchKey::CPU) ||

@@ -52,7 +52,7 @@ void write_run(const at::Tensor& target, const at::Tensor& host) {
   const bool fits_inline = data.size() <= kMaxInlineBytes && !(cache && cache->has(data));
   traffic.upload_bytes += data.size();
   Packer command;
-  command.record(Command::kWrite, 5);
+  command.record<Command::kWrite>();
   command.natural(remote.slot);
   command.natural(offset);
   command.natural(data.size());

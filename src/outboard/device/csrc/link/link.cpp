@@ -87,7 +87,7 @@ bool Link::upload(std::string_view command, Site site, Upload given) {
     if (upload_ != upload) return;
     upload_.reset();
     unqueued_bytes_ = 0;
-    add_command(pack_command(Command::kPoison, {upload->slot}).view(), kUnknownSite);
+    add_command(pack_command<Command::kPoison>(upload->slot).view(), kUnknownSite);
   });
   for (size_t piece = 0; piece * kChunkBytes < upload->data.size(); ++piece) {
     if (piece % 16 == 15) check_signals();
@@ -147,7 +147,7 @@ std::optional<Link::Reply> Link::request(std::string_view command, Site site,
 Link::Reply Link::download(Slot slot, uint64_t offset, Target target, Site site) {
   const auto make = [&](size_t index, Packer& packed) {
     const size_t start = index * kMaxReadBytes, size = std::min(kMaxReadBytes, target.size - start);
-    packed = pack_command(Command::kRead, {slot, offset + start, size});
+    packed = pack_command<Command::kRead>(slot, offset + start, size);
     return Target{target.data + start, size};
   };
   const size_t pieces = std::max<size_t>(1, (target.size + kMaxReadBytes - 1) / kMaxReadBytes);
@@ -156,21 +156,25 @@ Link::Reply Link::download(Slot slot, uint64_t offset, Target target, Site site)
 
 Link::Promise Link::promise(std::string_view command) {
   const Lock lock = lock_with_room();
-  return promises_[add_command(command, kUnknownSite)] = std::make_shared<std::optional<Reply>>();
+  Promise promise = std::make_shared<Inbox::Request>();
+  promise->outlives_caller = true;
+  inbox_.expect(add_command(command, kUnknownSite), promise);
+  return promise;
 }
 
 Link::Reply Link::await(const Promise& promise) {
-  if (ended_ && promise->has_value()) return **promise;  // A forked child cannot take the mutex.
+  if (ended_ && promise->reply.has_value())
+    return *promise->reply;  // A forked child cannot take the mutex.
   throw_if_ended();
   const Site site = current_site();
   const auto started = Clock::now();
   Lock lock(mutex_);
-  if (promise->has_value()) return **promise;
+  if (promise->reply.has_value()) return *promise->reply;
   flush();
-  wait_until(lock, Clock::time_point::max(), [&] { return promise->has_value(); });
+  wait_until(lock, Clock::time_point::max(), [&] { return promise->reply.has_value(); });
   lock.unlock();
   count_wait(site, Clock::now() - started);
-  return **promise;
+  return *promise->reply;
 }
 
 std::optional<Link::Reply> Link::exchange(size_t count, const MakeRequest& make,
@@ -181,23 +185,23 @@ std::optional<Link::Reply> Link::exchange(size_t count, const MakeRequest& make,
   const auto count_it = c10::make_scope_exit([&] { count_wait(site, Clock::now() - started); });
   Lock lock(mutex_);
   if (deadline == Clock::time_point::max()) finish_transfers(lock);  // The others read no tensor.
-  std::list<std::pair<uint64_t, Waiter>> pending;
+  std::list<std::pair<uint64_t, std::shared_ptr<Inbox::Request>>> pending;
   size_t made = 0;
   const auto ask = [&](size_t ahead) {
     for (; made < count && pending.size() < ahead; ++made) {
       Packer command;
-      const Target target = make(made, command);
-      auto& [number, waiter] =
-          pending.emplace_back(add_command(command.view(), site), Waiter{target});
-      waiters_[number] = &waiter;
+      const auto request = std::make_shared<Inbox::Request>();
+      request->target = make(made, command);
+      const uint64_t number = add_command(command.view(), site);
+      pending.emplace_back(number, request);
+      inbox_.expect(number, request);
       if (count > kMaxRequestsAhead && made + 1 == count) ask_for_rest_ = nullptr;
     }
   };
   if (count > kMaxRequestsAhead) ask_for_rest_ = [&] { ask(count); };
-  // Once a waiter is gone, what still arrives for it is dropped, and its target is left alone.
   const auto forget = c10::make_scope_exit([&] {
     if (!lock.owns_lock()) lock.lock();
-    for (const auto& [number, waiter] : pending) waiters_.erase(number);
+    for (const auto& [number, request] : pending) inbox_.forget(number);
     if (count > kMaxRequestsAhead && made < count) ask_for_rest_ = nullptr;
   });
   batch_commands_ = kFirstBatchCommands;
@@ -205,13 +209,12 @@ std::optional<Link::Reply> Link::exchange(size_t count, const MakeRequest& make,
   for (;;) {
     ask(kMaxRequestsAhead);
     flush();
-    std::optional<Reply>& reply = pending.front().second.reply;
+    std::optional<Reply>& reply = pending.front().second->reply;
     if (!wait_until(lock, deadline, [&] { return reply.has_value(); })) return std::nullopt;
     if (const auto taken = Clock::now() - started;
         taken < shortest_wait_ || !shortest_wait_.count())
       shortest_wait_ = taken;
     if (reply->failed || pending.size() == 1) return std::move(reply);
-    waiters_.erase(pending.front().first);
     pending.pop_front();
     lock.unlock();
     check_signals();
@@ -256,13 +259,13 @@ Link::Gauges Link::gauges() {
   Lock lock(mutex_, std::defer_lock);
   if (!ended_) lock.lock();  // A forked child cannot.
   const uint64_t uploading_bytes = ended_ ? 0 : unqueued_bytes_ + outbox_.held_upload_bytes();
-  return {std::chrono::duration<double>(shortest_wait_).count(), server_times_,
-          outbox_.uploaded_bytes(), uploading_bytes};
+  return {std::chrono::duration<double>(shortest_wait_).count(), server_times_.running_seconds,
+          server_times_.receiving_seconds, outbox_.uploaded_bytes(), uploading_bytes};
 }
 
 std::pair<std::string, uint64_t> Link::last_break() {
   const Lock lock(mutex_);
-  return {break_reason_, outbox_.confirmed()};
+  return {break_reason_, inbox_.last_frame()};
 }
 
 void Link::attach(int socket) {
@@ -277,16 +280,17 @@ void Link::attach(int socket) {
 bool Link::close(const std::string& reason, std::chrono::milliseconds patience) {
   if (ended_) return true;
   Lock lock(mutex_);
-  if (socket_ >= 0 && !promises_.empty()) {
+  if (socket_ >= 0 && inbox_.has_request_without_caller()) {
     flush();
-    changed_.wait_for(lock, patience, [&] { return promises_.empty() || ended_; });
+    changed_.wait_for(lock, patience,
+                      [&] { return !inbox_.has_request_without_caller() || ended_; });
   }
   bool has_let_go = false;
   if (!ended_ && socket_ >= 0 && patience.count() > 0 && outbox_.unsent().empty()) {
     const FrameHeader goodbye{FrameKind::kClose, 0, 0, 0, 0};
     ::send(socket_, &goodbye, sizeof goodbye, MSG_NOSIGNAL);
     closing_reason_ = reason;
-    // Leaving first could reset the connection, and take the goodbye with it.
+    // Closing first could reset the connection before the server has read the CLOSE frame.
     has_let_go = changed_.wait_for(lock, patience, [&] { return ended_.load(); });
   }
   end(reason);
@@ -381,7 +385,7 @@ void Link::write_some() {
   for (std::string_view data; !ended_ && !(data = outbox_.unsent()).empty();) {
     const ssize_t sent = ::send(socket_, data.data(), data.size(), MSG_NOSIGNAL);
     if (sent < 0) {
-      // The thread meets a real error when it reads, after the server's last words.
+      // The thread meets a real error when it reads, after the server's last frame.
       socket_full_ = true;
       return;
     }

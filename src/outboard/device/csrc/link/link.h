@@ -1,5 +1,6 @@
-// The connection to the server. Commands stream one way, and a caller waits only for a reply or
-// for room. A thread that never needs the GIL receives, and sends what callers left behind.
+// The connection to one server process. Commands stream one way, and a caller waits only for a
+// reply or for room. A thread that never needs the GIL receives, and sends what callers left
+// behind.
 //
 // Frames enter the outbox whole, under the mutex, so Ctrl-C cannot leave half of one on the wire.
 // A transfer is many frames. Whoever has a command meanwhile, another thread or a signal handler,
@@ -18,8 +19,8 @@
 #include <mutex>
 #include <optional>
 #include <string>
-#include <unordered_map>
 
+#include "link/inbox.h"
 #include "link/outbox.h"
 #include "link/packer.h"
 #include "link/traffic.h"
@@ -31,18 +32,12 @@ class Link {
  public:
   using Clock = std::chrono::steady_clock;
 
-  struct Reply {
-    std::string body;
-    bool failed = false;
-  };
+  using Reply = Inbox::Reply;
+  using Target = Inbox::Target;
+
   struct Failure {
     std::string body;
     Site site;
-  };
-  // Where the bytes of a Read go.
-  struct Target {
-    char* data;
-    size_t size;
   };
 
   struct Upload {
@@ -50,12 +45,12 @@ class Link {
     uint64_t offset;
     std::string_view data;
     c10::Storage owner;         // Of the data.
-    const Fingerprints* cache;  // Null if it is not to be looked for there.
+    const Fingerprints* cache;  // Null if the server's cache is not to be tried.
     size_t queued_bytes = 0, cached_bytes = 0;
   };
 
   // Holds a reply once it has come.
-  using Promise = std::shared_ptr<std::optional<Reply>>;
+  using Promise = std::shared_ptr<Inbox::Request>;
 
   // Takes over a socket whose handshake is done. A link is never destroyed: storages point at it.
   // It writes a byte to `alarm` at each break, and closes that when it ends.
@@ -67,13 +62,14 @@ class Link {
 
   // These wait for room, and throw when the link has ended.
   void send(std::string_view command, Site site);
-  // `command` announces it. If this throws, the slot is left with no value. Returns whether the
-  // server's cache has all of it.
+  // `command` announces the upload. If this throws, the slot is left with no value. Returns whether
+  // the server's cache had all of the data.
   bool upload(std::string_view command, Site site, Upload upload);
   // Gives nothing if the deadline passes.
   std::optional<Reply> request(std::string_view command, Site site, Clock::time_point deadline);
   Reply download(Slot slot, uint64_t offset, Target target, Site site);
-  // A request whose reply is not needed yet. One that came before the link ended can still be had.
+  // A request whose reply is not needed yet. A reply that has come stays readable after the link
+  // ends.
   Promise promise(std::string_view command);
   Reply await(const Promise& promise);
 
@@ -92,8 +88,8 @@ class Link {
   // Each is 0 until it is known.
   struct Gauges {
     double shortest_wait_seconds;
-    ServerTimes server;
-    uint64_t uploaded_bytes, uploading_bytes;  // Acknowledged by the server, and not yet.
+    double running_seconds, receiving_seconds;  // The server's.
+    uint64_t uploaded_bytes, uploading_bytes;   // Acknowledged by the server, and not yet.
   };
   Gauges gauges();
 
@@ -110,12 +106,6 @@ class Link {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-
-  struct Waiter {
-    Target target;
-    size_t received_bytes = 0;
-    std::optional<Reply> reply{};
-  };
 
   // Makes `count` requests, a few ahead of their replies. Gives the last reply, or the first
   // failure.
@@ -139,13 +129,10 @@ class Link {
 
   void serve();
   void tick();
-  void hear_heartbeat();
+  void check_heartbeat(const FrameHeader& heartbeat);
   void disconnect(const std::string& reason);
   void read_some();
-  void consume(std::string_view data);
-  void begin_frame();
-  Waiter* download_waiter();
-  void finish_frame();
+  void handle(std::optional<Inbox::Frame> frame);
 
   int socket_;  // -1 while there is no connection. Only the link's thread closes it.
   const int alarm_;
@@ -181,11 +168,7 @@ class Link {
   int idle_ticks_ = 0;
   Clock::time_point last_upload_;
 
-  FrameHeader incoming_{};
-  size_t incoming_bytes_ = 0;  // Of the frame being received, its header included.
-  std::string body_;
-  std::unordered_map<uint64_t, Waiter*> waiters_;  // By command number.
-  std::unordered_map<uint64_t, Promise> promises_;
+  Inbox inbox_;
   std::vector<Failure> failures_;
   std::atomic<bool> has_failures_{false};
 };

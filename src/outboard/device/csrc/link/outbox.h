@@ -10,7 +10,7 @@
 
 #include "link/protocol.h"
 #include "link/repeats.h"
-#include "python/sites.h"
+#include "link/site.h"
 
 namespace outboard {
 
@@ -25,7 +25,6 @@ class Outbox {
   void seal();
   // The frames sealed from now on confirm the server's, up to this one.
   void confirm(uint64_t server_frame) { confirmed_ = server_frame; }
-  uint64_t confirmed() const { return confirmed_; }
 
   Chunk take_chunk(size_t body_bytes);
   // With a key, only that is sent, unless the frame has to be sent again.
@@ -56,7 +55,7 @@ class Outbox {
     size_t size;
     uint64_t first_command;  // 0 for an upload.
     std::vector<Site> sites;
-    std::string brief{};  // What to send in its place, if anything.
+    std::string brief{};  // A CACHED frame to send instead, if there is one.
 
     std::string_view wire() const {
       return brief.empty() ? std::string_view(bytes.get(), size) : brief;

@@ -9,7 +9,6 @@
 #include <cstring>
 #include <limits>
 #include <string_view>
-#include <type_traits>
 
 #include "link/protocol.h"
 
@@ -45,8 +44,8 @@ class Packer {
     if (value.isBoolean()) return boolean(value.toBool());
     if (value.isComplex()) {
       const auto number = value.toComplexDouble();
-      byte(0xd8);  // An extension of 16 bytes,
-      byte(1);     // and its type.
+      byte(0xd8);  // An extension of 16 bytes.
+      byte(kComplexExtension);
       return raw({reinterpret_cast<const char*>(&number), sizeof number});
     }
     if (value.type() == c10::ScalarType::UInt64) return natural(value.toUInt64());
@@ -74,10 +73,11 @@ class Packer {
   }
 
   // Starts a record. The caller then writes its fields.
-  template <typename Tag, typename = std::enable_if_t<std::is_enum_v<Tag>>>
-  C10_ALWAYS_INLINE void record(Tag tag, size_t fields) {
+  template <auto tag, size_t fields = fields_of(tag).all>
+  C10_ALWAYS_INLINE void record() {
+    static_assert(fields_of(tag).required <= fields && fields <= fields_of(tag).all);
     array(fields + 1);
-    byte(static_cast<uint8_t>(tag));
+    natural(static_cast<uint64_t>(tag));
   }
 
  private:
@@ -123,10 +123,11 @@ class Packer {
 };
 
 // Packs a command whose fields are all natural numbers.
-inline Packer pack_command(Command command, std::initializer_list<uint64_t> fields) {
+template <Command command, typename... Fields>
+Packer pack_command(const Fields&... fields) {
   Packer packer;
-  packer.record(command, fields.size());
-  for (const uint64_t field : fields) packer.natural(field);
+  packer.record<command, sizeof...(fields)>();
+  (packer.natural(static_cast<uint64_t>(fields)), ...);
   return packer;
 }
 

@@ -8,10 +8,10 @@ constexpr size_t kMinRepeatBytes = 12;  // A shorter one saves little, and costs
 
 }  // namespace
 
-uint32_t& RepeatFinder::place_for(const char* bytes) {
+uint32_t& RepeatFinder::position_of(const char* bytes) {
   uint64_t word;
   std::memcpy(&word, bytes, sizeof word);
-  return places_[word * 0x9e3779b97f4a7c15 >> (64 - kHashBits)];
+  return positions_[word * 0x9e3779b97f4a7c15 >> (64 - kHashBits)];
 }
 
 size_t RepeatFinder::shared_bytes(size_t distance, std::string_view rest) const {
@@ -22,7 +22,7 @@ size_t RepeatFinder::shared_bytes(size_t distance, std::string_view rest) const 
 }
 
 std::string RepeatFinder::pack(std::string_view body) {
-  places_.resize(1 << kHashBits);
+  positions_.resize(1 << kHashBits);
   Packer pieces;
   size_t count = 0, packed = 0;
   const auto add_new_bytes = [&](size_t end) {
@@ -33,7 +33,7 @@ std::string RepeatFinder::pack(std::string_view body) {
   for (size_t at = 0; at + kMinRepeatBytes <= body.size();) {
     size_t distance = period_ - at, length = shared_bytes(distance, body.substr(at));
     if (length < kMinRepeatBytes) {
-      distance = static_cast<uint32_t>(total_bytes_ - place_for(&body[at]));
+      distance = static_cast<uint32_t>(total_bytes_ - position_of(&body[at]));
       length = shared_bytes(distance, body.substr(at));
     }
     if (length < kMinRepeatBytes) {
@@ -51,7 +51,7 @@ std::string RepeatFinder::pack(std::string_view body) {
   add_new_bytes(body.size());
 
   for (size_t at = 0; at + sizeof(uint64_t) <= body.size(); at += 1 + body.size() / 4096)
-    place_for(&body[at]) = total_bytes_ + at;
+    position_of(&body[at]) = total_bytes_ + at;
   if (history_.size() > kHistoryBytes + kMaxUnpackedBytes)
     history_.erase(0, history_.size() - kHistoryBytes);
   history_ += body;

@@ -15,7 +15,7 @@
 namespace outboard {
 namespace {
 
-std::atomic<int> aliased_gpus{0};
+std::atomic<int> aliased_gpus{0}, gpus_before_mask{0};
 std::atomic<bool> has_named_cuda{false}, has_imported_rgpu{false};
 
 void make_on_rgpu(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
@@ -193,8 +193,10 @@ void note_rgpu_import() { has_imported_rgpu = true; }
 
 void show_gpus(int gpus) { aliased_gpus = gpus; }
 
+int asked_gpus() { return gpus_before_mask; }
+
 void alias_cuda(int gpus) {
-  aliased_gpus = gpus;
+  aliased_gpus = gpus_before_mask = gpus;
   register_guard(c10::kCUDA);
   register_translating_kernels();
   replace_getter(THPVariableClass, "device", shown_device<tensor_device>, tensor_device);

@@ -7,6 +7,8 @@ namespace outboard {
 
 // From now on cuda:N means rgpu:N, for N below `gpus`. Called once, with the GIL.
 void alias_cuda(int gpus);
+// Returns that number, or 0 without the alias.
+int asked_gpus();
 
 // CUDA_VISIBLE_DEVICES has left this many.
 void show_gpus(int gpus);

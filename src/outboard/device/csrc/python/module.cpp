@@ -43,7 +43,7 @@ std::chrono::milliseconds duration_of(double seconds) {
 }
 
 bool drain(Link& link, double seconds) {
-  const Packer command = pack_command(Command::kSynchronize, {});
+  const Packer command = pack_command<Command::kSynchronize>();
   return link.request(command.view(), kUnknownSite, Link::Clock::now() + duration_of(seconds))
       .has_value();
 }
@@ -83,22 +83,30 @@ PYBIND11_MODULE(outboard_core, module) {
       [](std::exception_ptr error) { torch::translate_exception_to_python(error); });
   module.def("install", &install);
   module.def("register_operation", &register_remote_operation);
+  py::class_<Link::Gauges>(module, "Gauges", py::module_local())
+      .def_readonly("shortest_wait_seconds", &Link::Gauges::shortest_wait_seconds)
+      .def_readonly("running_seconds", &Link::Gauges::running_seconds)
+      .def_readonly("receiving_seconds", &Link::Gauges::receiving_seconds)
+      .def_readonly("uploaded_bytes", &Link::Gauges::uploaded_bytes)
+      .def_readonly("uploading_bytes", &Link::Gauges::uploading_bytes);
   py::class_<Link, std::unique_ptr<Link, py::nodelete>>(module, "Link", py::module_local())
+      .def(py::init<int, int, uint64_t>())
       .def("attach", &Link::attach)
       .def("close", &close_link)
       .def("drain", &drain)
-      .def("gauges",
-           [](Link& link) {
-             const auto [wait, server, uploaded, uploading] = link.gauges();
-             return py::make_tuple(wait, double{server.running_seconds},
-                                   double{server.receiving_seconds}, uploaded, uploading);
-           })
+      .def("gauges", &Link::gauges)
       .def("has_ended", &Link::has_ended)
       .def("has_unconfirmed_work", &Link::has_unconfirmed_work)
       .def("last_work", &Link::last_work)
       .def("last_break", &Link::last_break)
       .def("take_failures", &take_failures);
-  module.def("open_session", &Session::open, py::return_value_policy::reference);
+  module.def("open_session", &Session::open);
+  module.def("session", [] { return Session::current().state(); });
+  module.def("session_if_open", [] {
+    const Session* session = Session::if_open();
+    return session ? session->state() : py::handle(Py_None);
+  });
+  module.def("has_ever_connected", &Session::has_ever_opened);
   module.def("abandon_session", &Session::abandon);
   module.def("has_session", [] { return Session::if_open() != nullptr; });
   module.def("fail_at_exit", &fail_at_exit);
@@ -149,11 +157,11 @@ PYBIND11_MODULE(outboard_core, module) {
   module.def("supply_bytes", &supply_bytes);
   module.def("mark_state",
              [](const at::Tensor& tensor, int state) { mark_state(tensor, State(state)); });
-  module.def("succeed", &succeed);
+  module.def("replace_state", &replace_state);
   module.def("note_first_step", &note_first_step);
   module.def("resume_updates", [] {
     if (Session* session = Session::if_open())
-      session->link().post(pack_command(Command::kResumeUpdates, {}).view());
+      session->link().post(pack_command<Command::kResumeUpdates>().view());
   });
   module.def("confirm_peak", [] {
     Session* session = Session::if_open();
@@ -167,16 +175,17 @@ PYBIND11_MODULE(outboard_core, module) {
   module.def("set_index", [](int index) { current_index = index; });
   module.def("live_bytes", [](int index) { return memory_of(index).live_and_peak(); });
   module.def("reset_peak_bytes", [](int index) { memory_of(index).reset_peak(); });
-  module.def("doubt_memory", [] {
+  module.def("forget_what_fitted", [] {
     Session* session = Session::if_open();
     for (int index = 0; session && index < session->device_count(); ++index)
       session->memory(index).forget_what_fitted();
   });
   module.def("drop_graph", [](uint64_t number) {
     if (Session* session = Session::if_open())
-      session->link().post(pack_command(Command::kDropGraph, {number}).view());
+      session->link().post(pack_command<Command::kDropGraph>(number).view());
   });
   module.def("alias_cuda", &alias_cuda);
+  module.def("asked_gpus", &asked_gpus);
   module.def("show_gpus", &show_gpus);
   module.def("translate", &translate);
   module.def("shows_cuda", &shows_cuda);

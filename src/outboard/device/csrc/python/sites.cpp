@@ -115,7 +115,8 @@ Owner caller(bool past_framework) {
 
 Site current_site() {
   if (const auto node = torch::autograd::get_current_node()) {
-    // Nodes with no forward, such as those that accumulate gradients, follow the last that had.
+    // Nodes with no forward, such as those that accumulate gradients, get the site of the last node
+    // that had a forward.
     thread_local Site last = kUnknownSite;
     const uint64_t thread = node->thread_id(), nr = node->sequence_nr();
     if (nr != UINT64_MAX) {

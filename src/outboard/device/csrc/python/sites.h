@@ -4,13 +4,10 @@
 #include <cstdint>
 #include <tuple>
 
+#include "link/site.h"
 #include "python/callbacks.h"
 
 namespace outboard {
-
-using Site = uint32_t;
-constexpr Site kUnknownSite = 0;
-constexpr Site kBackwardBit = 1u << 31;
 
 // Whose code a frame runs. The innermost frame of the highest rank is the site.
 enum class Owner { kFramework, kLibrary, kUser };

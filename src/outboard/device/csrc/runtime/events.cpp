@@ -16,7 +16,7 @@ std::atomic<uint64_t> last_event{0};
 class Profiler final : public torch::profiler::impl::ProfilerStubs {
   using Handle = torch::profiler::impl::ProfilerVoidEventStub;
   struct Mark {
-    std::unique_ptr<TimedEvent> event;  // Until its time is known.
+    std::unique_ptr<TimedEvent> event;  // Dropped once `ms` is known.
     double ms = 0;                      // Since the first mark of its batch.
     uint64_t batch = 0;
   };
@@ -77,10 +77,10 @@ class Profiler final : public torch::profiler::impl::ProfilerStubs {
 TimedEvent::TimedEvent(c10::DeviceIndex device)
     : session(Session::current()), device(device), id(++last_event) {
   session.check_index(device);
-  session.link().post(pack_command(Command::kRecordEvent, {id, uint64_t(device)}).view());
+  session.link().post(pack_command<Command::kRecordEvent>(id, uint64_t(device)).view());
 }
 
-TimedEvent::~TimedEvent() { session.link().post(pack_command(Command::kDropEvent, {id}).view()); }
+TimedEvent::~TimedEvent() { session.link().post(pack_command<Command::kDropEvent>(id).view()); }
 
 std::vector<double> time_events(c10::ArrayRef<const TimedEvent*> events) {
   std::vector<double> steps;
@@ -88,7 +88,7 @@ std::vector<double> time_events(c10::ArrayRef<const TimedEvent*> events) {
     const auto part =
         events.slice(steps.size(), std::min(kMaxEventsPerRequest, events.size() - steps.size()));
     Packer command;
-    command.record(Command::kTimeEvents, 1);
+    command.record<Command::kTimeEvents>();
     command.array(part.size());
     for (const TimedEvent* event : part) {
       event->session.link().throw_if_ended();

@@ -5,7 +5,7 @@
 
 namespace outboard {
 
-// Making one queues the mark, and does not wait.
+// The constructor queues the mark, and does not wait.
 struct TimedEvent {
   explicit TimedEvent(c10::DeviceIndex device);
   TimedEvent(const TimedEvent&) = delete;
@@ -16,7 +16,7 @@ struct TimedEvent {
   const uint64_t id;
 };
 
-// Waits, and returns the milliseconds from each event to the next. They are of one device.
+// Waits, and returns the milliseconds from each event to the next. All must be on one device.
 std::vector<double> time_events(c10::ArrayRef<const TimedEvent*> events);
 
 void register_profiler();

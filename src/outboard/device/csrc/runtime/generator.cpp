@@ -41,12 +41,12 @@ class RemoteGenerator final : public c10::GeneratorImpl {
         seed_(seed) {}
 
   ~RemoteGenerator() override {
-    if (Session* home = home_)
-      home->link().post(pack_command(Command::kDropGenerator, {id_}).view());
+    if (Session* home = home_) home->link().post(pack_command<Command::kDropGenerator>(id_).view());
   }
 
   static uint64_t next_id() {
-    static std::atomic<uint64_t> next{kMaxDevices};  // Each default one has its device's index.
+    static std::atomic<uint64_t> next{
+        kMaxDevices};  // A default generator's id is its device's index.
     return next++;
   }
 
@@ -74,7 +74,7 @@ class RemoteGenerator final : public c10::GeneratorImpl {
     session.check_index(index);
     Capture::refuse(session, "Copying a generator's state from outside the graph");
     session.link().send(
-        pack_command(Command::kCopyGenerator, {id_, source.id_in(session), index}).view(),
+        pack_command<Command::kCopyGenerator>(id_, source.id_in(session), index).view(),
         kUnknownSite);
     seed_ = source.seed_.load();
     home_ = &session;
@@ -137,7 +137,7 @@ class RemoteGenerator final : public c10::GeneratorImpl {
     Session& session = Session::current();
     Capture::refuse(session, "Generator.set_state");
     Packer command;
-    command.record(Command::kSetGeneratorState, 2);
+    command.record<Command::kSetGeneratorState>();
     command.natural(id_in(session));
     command.binary(bytes);
     const std::string reply = session.request(command.view());
@@ -150,14 +150,13 @@ class RemoteGenerator final : public c10::GeneratorImpl {
     Session& session = Session::current();
     Capture::refuse(session, "Generator.get_state");
     const std::string reply =
-        session.request(pack_command(Command::kGetGeneratorState, {id_in(session)}).view());
+        session.request(pack_command<Command::kGetGeneratorState>(id_in(session)).view());
     const py::gil_scoped_acquire gil;
     return call_python("value_of", to_bytes(reply)).cast<std::string>();
   }
 
   void send_seed(Session& session) const {
-    session.link().post(
-        pack_command(Command::kSeed, {id_, seed_, uint64_t(device_.index())}).view());
+    session.link().post(pack_command<Command::kSeed>(id_, seed_, uint64_t(device_.index())).view());
     home_ = &session;
   }
 
@@ -170,7 +169,7 @@ class RemoteGenerator final : public c10::GeneratorImpl {
 
   const uint64_t id_;
   std::atomic<uint64_t> seed_;
-  mutable std::atomic<Session*> home_{nullptr};  // The session that has it.
+  mutable std::atomic<Session*> home_{nullptr};  // The session that holds this generator.
   mutable std::mutex first_use_;
 };
 
@@ -180,7 +179,7 @@ constexpr char kSavedInCapture[] =
     "pass preserve_rng_state=False.";
 
 void add_copy(Capture& capture, uint64_t target, uint64_t source) {
-  capture.add(pack_command(Command::kCopyGenerator, {target, source}).view(), current_site());
+  capture.add(pack_command<Command::kCopyGenerator>(target, source).view(), current_site());
 }
 
 }  // namespace
@@ -218,7 +217,7 @@ Snapshot::Snapshot(const at::Generator& source)
     return;
   }
   copy_.get<RemoteGenerator>()->copy_from(*source.get<RemoteGenerator>(), session_);
-  const Packer command = pack_command(Command::kGetGeneratorState, {generator_id(copy_, session_)});
+  const Packer command = pack_command<Command::kGetGeneratorState>(generator_id(copy_, session_));
   promise_ = session_.link().promise(command.view());
 }
 

@@ -17,7 +17,8 @@ void renew_unchosen_seed();
 // Makes the generator on the server, if this session has not seen it yet.
 uint64_t generator_id(const at::Generator& generator, Session& session);
 
-// For the tensor of a state that is still on its way. Between these, its memory cannot be read.
+// For the tensor of a state that is still on its way. Between these two calls, its memory cannot be
+// read.
 void withhold_bytes(const at::Tensor& state);
 void supply_bytes(const at::Tensor& state, std::string_view bytes);
 

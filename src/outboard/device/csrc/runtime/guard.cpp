@@ -1,5 +1,8 @@
 // The device guard. The server runs all of a device's work in order, on one real stream. So the
 // streams here are only names, and no event has to be waited for.
+//
+// Events keep this contract: recording sends a mark only if the event is timed; `block` never
+// waits; and querying or synchronizing an event waits for all earlier work.
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include "runtime/devices.h"

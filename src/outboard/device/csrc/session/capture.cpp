@@ -3,7 +3,7 @@
 namespace outboard {
 namespace {
 
-constexpr size_t kMaxCaptureBytes = 6 << 20;  // With its results, it must fit in one command.
+constexpr size_t kMaxCaptureBytes = 6 << 20;  // A capture must fit in one command.
 std::atomic<uint64_t> last_capture{0};
 
 [[noreturn]] void throw_not_capturable(const std::string& activity) {
@@ -31,7 +31,7 @@ std::shared_ptr<Capture> Capture::begin() {
 
 std::shared_ptr<Capture> Capture::of(Session& session, c10::Stream stream) {
   if (!session.is_capturing) return nullptr;
-  std::shared_ptr<Capture> capture;  // It may be the last owner, and so dies after the lock.
+  std::shared_ptr<Capture> capture;  // May be the last owner, so it must outlive the lock.
   const std::lock_guard lock(process_mutex());
   capture = session.capture.lock();
   const bool is_part =
@@ -59,7 +59,7 @@ Capture::Capture(Session& session, c10::Stream stream)
 
 Capture::~Capture() {
   if (is_open_) session_.link().post(close(0, /*is_abandoned=*/true).view());
-  session_.link().post(pack_command(Command::kDropCapture, {number_}).view());
+  session_.link().post(pack_command<Command::kDropCapture>(number_).view());
   for (const auto& [remote, resizes] : kept_resizes_) release_remote(remote);
 }
 
@@ -110,7 +110,7 @@ Packer Capture::close(uint64_t pool, bool is_abandoned) {
   session_.capture.reset();
   session_.is_capturing = false;
   Packer command;
-  command.record(Command::kDefineCapture, 5);
+  command.record<Command::kDefineCapture>();
   for (const uint64_t field : {number_, uint64_t(device), pool}) command.natural(field);
   command.array(made_.size());
   for (Remote* remote : std::exchange(made_, {})) {
@@ -135,7 +135,7 @@ Packer Capture::close(uint64_t pool, bool is_abandoned) {
 std::string Capture::end(uint64_t pool, bool is_abandoned) {
   const Packer command = close(pool, is_abandoned);
   const auto plans = std::exchange(plans_, {});
-  // Earlier failures stay unread, so that the capture's own outcome is never lost to one.
+  // Earlier failures stay unread, so that none can hide the capture's own outcome.
   Link::Reply reply =
       *session_.link().request(command.view(), current_site(), Link::Clock::time_point::max());
   return std::move(reply.body);
@@ -153,7 +153,7 @@ void Capture::replay() {
     resizes_seen_ = resizes;
   }
   const Site site = current_site();
-  session_.send(pack_command(Command::kReplay, {number_}), site);
+  session_.send(pack_command<Command::kReplay>(number_), site);
 }
 
 }  // namespace outboard

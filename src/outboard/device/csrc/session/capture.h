@@ -14,7 +14,7 @@
 
 namespace outboard {
 
-// Any thread may use it: autograd runs a captured backward in its own. process_mutex() guards it.
+// Any thread may use a capture, as autograd has threads of its own. process_mutex() guards it.
 class Capture {
  public:
   // Starts on the current stream.
@@ -58,7 +58,7 @@ class Capture {
   std::vector<Site> sites_;                             // One for each entry.
   std::set<std::shared_ptr<const Plan>> plans_;         // The server must not forget them yet.
   std::unordered_set<Remote*> made_;                    // In the capture, and still alive.
-  std::unordered_map<Remote*, uint32_t> kept_resizes_;  // Each one's count when it was first used.
+  std::unordered_map<Remote*, uint32_t> kept_resizes_;  // Resize counts, at each first use.
   std::vector<at::Generator> generators_;
   uint64_t resizes_seen_;
 };

@@ -16,7 +16,7 @@ void MemoryWatch::before_allocating(std::string_view operation, c10::ArrayRef<si
     return;
   if (wanted > fitted_) {
     Packer command;
-    command.record(Command::kReserve, 4);
+    command.record<Command::kReserve>();
     command.text(operation);
     command.array(sizes_bytes.size());
     for (const size_t size : sizes_bytes) command.natural(size);

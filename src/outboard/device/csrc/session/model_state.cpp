@@ -8,7 +8,7 @@ namespace {
 void send_inherit(Remote& next, const Remote& last) {
   if (next.session.is_capturing || next.session.link().has_ended()) return;
   const auto state = static_cast<uint64_t>(last.state.load());
-  next.session.send(pack_command(Command::kInherit, {next.slot, last.slot, state}));
+  next.session.send(pack_command<Command::kInherit>(next.slot, last.slot, state));
 }
 
 }  // namespace
@@ -17,7 +17,7 @@ void mark_state(const at::Tensor& tensor, State state) {
   if (Remote* remote = remote_of(tensor); remote && remote->state < state) remote->state = state;
 }
 
-void succeed(const at::Tensor& next, const at::Tensor& last) {
+void replace_state(const at::Tensor& next, const at::Tensor& last) {
   Remote *to = remote_of(next), *from = remote_of(last);
   if (!to || !from || to == from || from->state == State::kNone) return;
   if (&to->session != &from->session || to->state.exchange(from->state) != State::kNone) return;

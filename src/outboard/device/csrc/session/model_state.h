@@ -7,11 +7,13 @@
 
 namespace outboard {
 
-// These ignore a tensor that is not a dense one on the device.
+// These functions ignore a tensor unless it is dense and on the device.
 void mark_state(const at::Tensor& tensor, State state);
-// `next` takes the place of `last`. If that is state and `next` has failed, it gets last's value.
-void succeed(const at::Tensor& next, const at::Tensor& last);
-// An optimizer has just made this. If its step was skipped, so are all until the program hears.
+// `next` takes the place of `last`. If `last` is model state and `next` is poisoned, `next` gets
+// the value of `last`.
+void replace_state(const at::Tensor& next, const at::Tensor& last);
+// An optimizer has just made this tensor. If that step was skipped, all later steps are skipped
+// too, until the error is raised.
 void note_first_step(const at::Tensor& tensor);
 
 }  // namespace outboard

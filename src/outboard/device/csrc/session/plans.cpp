@@ -72,11 +72,12 @@ Output read_output(const py::handle record, Plan& plan) {
 
 }  // namespace
 
-Plan::Plan(Link& link, std::string_view key) : link(link), key(key), number(take_plan_number()) {}
+Plan::Plan(Session& session, std::string_view key)
+    : session(session), key(key), number(take_plan_number()) {}
 
 Plan::~Plan() {
   if (may_be_defined || may_have_results)
-    link.post(pack_command(Command::kForget, {number}).view());
+    session.link().post(pack_command<Command::kForget>(number).view());
   const std::lock_guard lock(process_mutex());
   free_plan_numbers.push_back(number);
 }

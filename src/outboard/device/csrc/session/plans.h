@@ -8,10 +8,12 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "link/link.h"
+#include "link/protocol.h"
 #include "python/callbacks.h"
 
 namespace outboard {
+
+class Session;
 
 struct Layout {
   caffe2::TypeMeta dtype;
@@ -34,14 +36,14 @@ struct Resize {
 
 // A plan keeps its number until the last call that uses it is done, even if it was evicted.
 struct Plan {
-  Plan(Link& link, std::string_view key);
+  Plan(Session& session, std::string_view key);
   Plan(const Plan&) = delete;
   ~Plan();
 
   // Reads the outputs and resizes of a Resolution, from device/planning/planner.py. Needs the GIL.
   void read(py::handle outputs, py::handle resizes);
 
-  Link& link;
+  Session& session;
   const std::string key;
   const uint32_t number;
   bool may_be_defined = true;             // On the server.

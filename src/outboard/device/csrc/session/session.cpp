@@ -13,7 +13,7 @@ namespace outboard {
 namespace {
 
 std::atomic<Session*> open_session{nullptr};
-std::atomic<bool> must_fail{false};
+std::atomic<bool> must_fail{false}, has_opened{false};
 
 // Runs as Python finishes, so the program's own exit handlers can still use the device. After
 // Ctrl-C, Python then kills itself, and the C library's handlers never run.
@@ -51,20 +51,21 @@ Session& Session::current() {
 Session* Session::if_open() { return open_session; }
 
 Session::Session(Link& link, int devices, bool is_cuda, bool is_blocking)
-    : is_cuda(is_cuda), link_(link), is_blocking_(is_blocking) {
+    : is_cuda(is_cuda), server_{link}, is_blocking_(is_blocking) {
   link.may_spin = is_cuda;
   for (int index = 0; index < std::min(devices, kMaxDevices); ++index)
     memory_.emplace_back(*this, index);
 }
 
-Link& Session::open(int socket, int alarm, uint64_t budget_bytes, int devices, bool is_cuda,
-                    bool is_blocking) {
-  auto* session =
-      new Session(*new Link(socket, alarm, budget_bytes), devices, is_cuda, is_blocking);
+bool Session::has_ever_opened() { return has_opened; }
+
+void Session::open(py::object state, Link& link, int devices, bool is_cuda, bool is_blocking) {
+  auto* session = new Session(link, devices, is_cuda, is_blocking);
+  session->state_ = state.release();
   for (int index = 0; index < session->device_count(); ++index)
     generator_id(default_generator(index), *session);  // Passes on a seed that was set earlier.
   open_session = session;
-  return session->link();
+  has_opened = true;
 }
 
 void Session::check_index(c10::DeviceIndex index) const {
@@ -74,12 +75,15 @@ void Session::check_index(c10::DeviceIndex index) const {
 }
 
 void Session::abandon() {
-  if (Session* session = open_session.exchange(nullptr)) session->plans().clear();
+  if (Session* session = open_session.exchange(nullptr)) {
+    session->plans().clear();
+    std::exchange(session->state_, {}).dec_ref();
+  }
   renew_unchosen_seed();
 }
 
 void Session::send(const Packer& command, Site site) {
-  link_.send(command.view(), site);
+  link().send(command.view(), site);
   settle();
 }
 
@@ -88,35 +92,36 @@ void Session::settle() {
 }
 
 std::string Session::request(std::string_view command) {
-  return checked(*link_.request(command, current_site(), Link::Clock::time_point::max()));
+  return checked(*link().request(command, current_site(), Link::Clock::time_point::max()));
 }
 
 void Session::download(Slot slot, uint64_t offset, Link::Target target) {
   note_synchronizing();
-  checked(link_.download(slot, offset, target, current_site()));
+  checked(link().download(slot, offset, target, current_site()));
 }
 
 std::string Session::checked(Link::Reply reply) {
-  if (reply.failed || link_.has_failures()) {
+  if (reply.failed || link().has_failures()) {
     const py::gil_scoped_acquire gil;
     call_python("raise_failure", to_bytes(reply.body));
   }
   return std::move(reply.body);
 }
 
-void Session::synchronize() { request(pack_command(Command::kSynchronize, {}).view()); }
+void Session::synchronize() { request(pack_command<Command::kSynchronize>().view()); }
 
 std::string Session::await(const Link::Promise& promise) {
-  Link::Reply reply = link_.await(promise);
+  Link::Reply reply = link().await(promise);
   return reply.failed ? checked(std::move(reply)) : std::move(reply.body);
 }
 
 void Session::configure(uint64_t digest) {
-  if (settings_digest_.load(std::memory_order_relaxed) == digest) return;
+  if (server_.settings_digest.load(std::memory_order_relaxed) == digest) return;
   const py::gil_scoped_acquire gil;
-  settings_digest_ = 0;  // Should Ctrl-C land in the call, the server's settings are unknown.
+  server_.settings_digest =
+      0;  // Should Ctrl-C land in the call, the server's settings are unknown.
   call_python("configure");
-  settings_digest_ = digest;
+  server_.settings_digest = digest;
 }
 
 std::mutex& process_mutex() {

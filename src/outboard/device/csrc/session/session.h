@@ -1,4 +1,5 @@
-// The client's side of one server session: its link, its plans and the settings that it was sent.
+// A session: all that a program has built up on a server. Storages, plans and generators belong to
+// the session, and reach the server process that holds it only through `link()`.
 #pragma once
 
 #include <atomic>
@@ -21,19 +22,21 @@ class Session {
   // Connects, through Python, if this process has no session yet.
   static Session& current();
   static Session* if_open();
-  static Link& open(int socket, int alarm, uint64_t budget_bytes, int devices, bool is_cuda,
-                    bool is_blocking);
-  // Lets the next use open a new session. The caller has ended this one's link.
+  static bool has_ever_opened();
+  // These three need the GIL. `state` is the session's half in Python: see device/session.
+  static void open(py::object state, Link& link, int devices, bool is_cuda, bool is_blocking);
+  // Lets the next use open a new session. The caller has ended the open session's link.
   static void abandon();
+  py::handle state() const { return state_; }
 
-  Link& link() { return link_; }
+  Link& link() { return server_.link; }
   PlanCache& plans() { return plans_; }
   MemoryWatch& memory(c10::DeviceIndex index) { return memory_[index]; }
   int device_count() const { return memory_.size(); }
   // Null if the server has no upload cache.
-  const Fingerprints* cache() const { return cache_; }
+  const Fingerprints* cache() const { return server_.cache; }
   void use_cache(std::string_view hints) {
-    cache_ = new Fingerprints(hints);
+    server_.cache = new Fingerprints(hints);
     loading_calls = kLoadingCalls;
   }
   void check_index(c10::DeviceIndex index) const;
@@ -41,7 +44,7 @@ class Session {
   void send(const Packer& command, Site site = current_site());
   // Under RGPU_BLOCKING, waits for what was sent.
   void settle();
-  // These wait. They throw their own failure, or an earlier one that nobody has seen.
+  // These four wait. Each throws its own failure, or else an earlier failure that is unread.
   std::string request(std::string_view command);
   void download(Slot slot, uint64_t offset, Link::Target target);
   void synchronize();
@@ -52,26 +55,32 @@ class Session {
 
   const bool is_cuda;
   std::atomic<bool> is_capturing{false};
-  std::atomic<int> loading_calls{0};  // Those that are left: see weights.h.
+  std::atomic<int> loading_calls{0};  // How many calls still count as loading: see weights.h.
   // Guarded by process_mutex().
   std::weak_ptr<Capture> capture;
   std::map<std::string, int64_t, std::less<>> attention_choices;
 
  private:
+  // What holds only for the server process that has the session now.
+  struct Server {
+    Link& link;
+    std::atomic<uint64_t> settings_digest{0};
+    std::atomic<const Fingerprints*> cache{nullptr};
+  };
+
   Session(Link& link, int devices, bool is_cuda, bool is_blocking);
 
   std::string checked(Link::Reply reply);
 
-  Link& link_;
+  Server server_;
+  py::handle state_;  // Owned until the session is abandoned.
   PlanCache plans_;
   std::deque<MemoryWatch> memory_;
   const bool is_blocking_;
-  std::atomic<uint64_t> settings_digest_{0};
-  std::atomic<const Fingerprints*> cache_{nullptr};
 };
 
 // Guards the small tables that a forked child goes on using. It is held across a fork.
-// Take it before a link's own, if both are needed.
+// Lock it before a link's mutex, if both are needed.
 std::mutex& process_mutex();
 void install_process_handlers();
 // Makes an exit code of 0 into 1.

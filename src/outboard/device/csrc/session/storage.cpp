@@ -83,7 +83,7 @@ struct RemoteAllocator final : c10::DeviceAllocator {
       session.memory(device).before_allocating("Allocating a tensor", size_bytes, size_bytes);
     c10::DataPtr data = make_data(session, device, size_bytes, capture.get());
     const Slot slot = static_cast<Remote*>(data.get_context())->slot;
-    const Packer command = pack_command(Command::kAllocate, {slot, size_bytes, uint64_t(device)});
+    const Packer command = pack_command<Command::kAllocate>(slot, size_bytes, uint64_t(device));
     capture ? capture->add(command.view(), current_site()) : session.send(command);
     return data;
   }
@@ -163,7 +163,7 @@ Place place_of(const c10::TensorImpl& tensor) {
   const c10::DataPtr& data = tensor.storage().data_ptr();
   const uint64_t offset_bytes = tensor.storage_offset() * tensor.itemsize();
   if (auto* remote = data.cast_context<Remote>(release_remote)) return {*remote, offset_bytes};
-  if (!data.get() && tensor.storage().nbytes() == 0) {  // Made from an empty one's null address.
+  if (!data.get() && tensor.storage().nbytes() == 0) {  // Made from an empty tensor's null address.
     tensor.storage().set_data_ptr_noswap(device_allocator()->allocate(0));
     return place_of(tensor);
   }
@@ -203,7 +203,7 @@ void resize_storage(const c10::Storage& storage, size_t size_bytes) {
   Remote& remote = *owned;
   MemoryWatch& memory = remote.session.memory(remote.device);
   if (size_bytes == remote.size_bytes) return;
-  const Packer command = pack_command(Command::kResizeStorage, {remote.slot, size_bytes});
+  const Packer command = pack_command<Command::kResizeStorage>(remote.slot, size_bytes);
   if (remote.capture) {
     remote.capture->add(command.view(), current_site());
   } else {
@@ -216,7 +216,7 @@ void resize_storage(const c10::Storage& storage, size_t size_bytes) {
   count_bytes(remote, size_bytes);
   remote.size_bytes = size_bytes;
   storage.set_data_ptr(own(&remote))
-      .release_context();  // The same slot: only an empty one's address differs.
+      .release_context();  // The same slot: only an empty storage has another address.
   storage.set_nbytes(size_bytes);
 }
 

@@ -17,7 +17,7 @@ struct Remote {
   // The rest is guarded by process_mutex().
   uint32_t owners = 1;  // Its storage, and each CUDA graph that uses it.
   uint32_t resizes = 0;
-  Capture* capture = nullptr;  // The open one that made it. Its slot is then a scratch slot.
+  Capture* capture = nullptr;  // The open capture that made this storage, in a scratch slot.
   std::unique_ptr<Contents> contents;
 };
 
@@ -26,7 +26,7 @@ inline std::atomic<uint64_t> all_resizes{0};
 // Gives up one share of a Remote. Any thread may call this, with or without the GIL.
 void release_remote(void* remote);
 
-// Null for a tensor that is not a dense one on the device.
+// Null unless the tensor is dense and on the device.
 Remote* remote_of(const at::Tensor& tensor);
 
 struct Place {

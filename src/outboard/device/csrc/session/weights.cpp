@@ -7,16 +7,15 @@
 namespace outboard {
 namespace {
 
-constexpr size_t kHintBytes = 8;
-constexpr size_t kMaxUploads = 1024;  // That are remembered for one storage.
+constexpr size_t kMaxUploads = 1024;  // Remembered for each storage.
 constexpr uint64_t kMaxFillings = 4;  // A weight that is uploaded more often is not a constant.
 
 uint32_t fingerprint(std::string_view piece) {
-  constexpr size_t kSamples = 8;
   uint64_t mixed = piece.size(), word;
-  for (size_t sample = 0; sample < kSamples && piece.size() >= sizeof word; ++sample) {
-    std::memcpy(&word, &piece[(piece.size() - sizeof word) * sample / (kSamples - 1)], sizeof word);
-    mixed = (mixed ^ word) * 0x9E3779B97F4A7C15;
+  for (size_t sample = 0; sample < kFingerprintSamples && piece.size() >= sizeof word; ++sample) {
+    std::memcpy(&word, &piece[(piece.size() - sizeof word) * sample / (kFingerprintSamples - 1)],
+                sizeof word);
+    mixed = (mixed ^ word) * kFingerprintMixer;
     mixed ^= mixed >> 32;
   }
   return mixed;
@@ -63,16 +62,16 @@ bool may_keep(Remote& weight, uint64_t size) {
   return (contents_of(weight).kept_bytes += size) <= kMaxFillings * weight.size_bytes;
 }
 
-void tell(Session& session, Command command, std::initializer_list<uint64_t> fields) {
-  if (!session.is_capturing && !session.link().has_ended())
-    session.send(pack_command(command, fields));
+void tell(Session& session, const Packer& command) {
+  if (!session.is_capturing && !session.link().has_ended()) session.send(command);
 }
 
 void send_keep(Remote& remote, const Contents::Upload& upload) {
   if (!upload.is_converted)
-    return tell(remote.session, Command::kKeep,
-                {remote.slot, upload.start, upload.end - upload.start});
-  for (const uint64_t number : upload.aside) tell(remote.session, Command::kKeepAside, {number});
+    return tell(remote.session,
+                pack_command<Command::kKeep>(remote.slot, upload.start, upload.end - upload.start));
+  for (const uint64_t number : upload.aside)
+    tell(remote.session, pack_command<Command::kKeepAside>(number));
 }
 
 // The mutex is held.
@@ -112,8 +111,8 @@ void set_aside(const at::Tensor& source, std::vector<uint64_t>& numbers) {
   }
   lock.unlock();
   for (const auto& each : added)
-    tell(from.remote->session, Command::kSetAside,
-         {each.aside[0], from.remote->slot, each.start, each.end - each.start});
+    tell(from.remote->session, pack_command<Command::kSetAside>(each.aside[0], from.remote->slot,
+                                                                each.start, each.end - each.start));
 }
 
 template <typename Visit>
@@ -213,7 +212,7 @@ void note_call(Session& session, const Signature& signature, c10::ArrayRef<c10::
     if (to.remote && contents_of(*to.remote).uploads.size() < kMaxUploads)
       to.remote->contents->uploads.push_back({to.start, to.end, {}, std::move(numbers), true});
   } else if (--session.loading_calls == 0) {
-    tell(session, Command::kDropAside, {});
+    tell(session, pack_command<Command::kDropAside>());
   }
 }
 

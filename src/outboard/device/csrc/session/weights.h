@@ -47,12 +47,12 @@ class Ranges {
 struct Contents {
   struct Upload {
     uint64_t start, end;
-    Ranges wanted;  // Those of its bytes that have reached a weight.
-    // The numbers under which the server has set it aside, or the uploads that it was made from.
+    Ranges wanted;  // The upload's bytes that have reached a weight.
+    // The server's numbers for the copies that it has set aside: of this upload, or of its sources.
     std::vector<uint64_t> aside;
     bool is_converted = false;
   };
-  std::vector<Upload> uploads;  // Those that the server has not kept.
+  std::vector<Upload> uploads;  // Not yet in the server's cache.
   Ranges weights;
   uint64_t kept_bytes = 0;
 };

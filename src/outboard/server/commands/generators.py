@@ -1,7 +1,6 @@
-"""What a session keeps beside its tensors: generators and timing events."""
+"""A session's random number generators."""
 
-import itertools
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import torch
 
@@ -15,7 +14,6 @@ GeneratorCommand: TypeAlias = (
     | messages.GetGeneratorState
     | messages.SetGeneratorState
 )
-EventCommand: TypeAlias = messages.RecordEvent | messages.DropEvent | messages.TimeEvents
 
 
 class Generators(dict[int, torch.Generator]):
@@ -42,20 +40,3 @@ class Generators(dict[int, torch.Generator]):
         if number not in self:
             self[number] = torch.Generator(self._backend.default_generators[index].device)
         return self[number]
-
-
-class Events:
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-        self._marks: dict[int, Any] = {}
-
-    def perform(self, command: EventCommand) -> messages.Done | None:
-        match command:
-            case messages.RecordEvent():
-                self._marks[command.event] = self._backend.record(command.device)
-            case messages.DropEvent():
-                self._marks.pop(command.event, None)
-            case messages.TimeEvents():
-                pairs = itertools.pairwise(self._marks[event] for event in command.events)
-                return messages.Done([self._backend.elapsed_ms(*pair) for pair in pairs])
-        return None

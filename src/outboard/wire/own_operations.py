@@ -1,0 +1,32 @@
+"""Outboard's own operations. With a schema, each has plans, slots and failures like any other.
+
+A row needs a kernel in `server/operations/own.py`. One whose outputs can be known without a wait
+needs a planner in `device/callbacks.py` too.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class OwnOperation:
+    name: str
+    signature: str
+    title: str  # What a failure's message calls it.
+    waits: bool  # Whether its outputs' layouts depend on the data.
+
+
+GRAPH = OwnOperation(
+    "outboard::graph",
+    "(int number, Tensor[] inputs, Tensor(a!)[] written, int[] integers, float[] reals) "
+    "-> Tensor[]",
+    title="A compiled graph",
+    waits=False,
+)
+SPARSE = OwnOperation(
+    "outboard::sparse",
+    # Both strings are MessagePack in hex: a Node, and a SparseOutcome over the returned tensors.
+    "(str call, Tensor[] inputs, Tensor(a!)[] written) -> (Tensor[], str)",
+    title="A call on sparse tensors",
+    waits=True,
+)
+OWN_OPERATIONS = {row.name: row for row in (GRAPH, SPARSE)}

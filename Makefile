@@ -11,11 +11,16 @@ CUDA := $(if $(wildcard $(VENV)/lib/*/site-packages/torch/lib/libtorch_cuda.so),
 PYTEST := -m pytest -n 3 --dist loadfile
 # What is particular to CUDA. `make test-stand-in` runs the rest of the device suite there too.
 CUDA_TESTS := $(patsubst %,tests/device/test_%.py,cuda_server cuda_routes captures operations)
+SWEEP := tests/device/test_operations.py
+OLDEST_TORCH := torch==2.11.0
+OLDEST := $(SECOND)/oldest
+CORE_TESTS := tests/core tests/pytorch tests/server/test_executor.py \
+	$(patsubst %,tests/device/test_%.py,tensors runtime failures random saving shape_rules)
 WHEELS ?= wheels
 WHEELS_PYTHON ?= 3.12
 
-.PHONY: demo test test-stand-in test-full test-gpu test-libraries wheels lint docs mispredicted \
-	benchmark on-stand-in benchmark-host
+.PHONY: demo test test-stand-in test-full sweep-cpu sweep-stand-in test-oldest test-gpu \
+	test-libraries wheels lint docs mispredicted benchmark on-stand-in benchmark-host
 
 demo: $(VENV)/.installed
 	$(BIN)/outboard run --local examples/train_gpt.py
@@ -29,9 +34,20 @@ test: $(VENV)/.installed-dev
 test-stand-in: $(VENV)/.installed-dev
 	$(MAKE) on-stand-in ARGS='$(PYTEST) tests/device tests/examples'
 
+# The operator database takes one worker for each device, so the two run side by side at the end.
 test-full: $(VENV)/.installed-dev
-	TEST_FULL=1 $(BIN)/python $(PYTEST)
-	TEST_FULL=1 $(MAKE) test-stand-in
+	TEST_FULL=1 $(BIN)/python $(PYTEST) --ignore $(SWEEP)
+	TEST_FULL=1 $(MAKE) on-stand-in ARGS='$(PYTEST) tests/device tests/examples --ignore $(SWEEP)'
+	TEST_FULL=1 $(MAKE) -j 2 sweep-cpu sweep-stand-in
+
+sweep-cpu:
+	$(BIN)/python -m pytest $(SWEEP)
+
+sweep-stand-in:
+	$(MAKE) on-stand-in ARGS='-m pytest $(SWEEP)'
+
+test-oldest: $(OLDEST)/.installed
+	PYTHONPATH='$(CURDIR)/$(OLDEST)' $(SECOND)/bin/python -m pytest $(CORE_TESTS)
 
 test-gpu:
 	$(PYTHON) tests/on_gpu.py --wheels '$(WHEELS)' $(PARTS)
@@ -43,8 +59,8 @@ test-libraries: $(SECOND)/.installed-libraries
 wheels: $(VENV)/.installed
 	$(BIN)/python -m pip download --dest '$(WHEELS)' --only-binary=:all: \
 		--python-version $(WHEELS_PYTHON) $(patsubst %,--platform manylinux_2_%_x86_64,17 27 28) \
-		detect-secrets filelock google-re2 msgspec nvidia-ml-py platformdirs psutil pyelftools \
-		rich typer expecttest hypothesis pytest
+		detect-secrets filelock google-re2 msgspec nvidia-ml-py packaging platformdirs psutil \
+		pyelftools rich typer webencodings expecttest hypothesis pytest
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -98,6 +114,11 @@ $(SECOND)/.installed-dev: pyproject.toml
 
 $(SECOND)/.installed-libraries: $(SECOND)/.installed-dev
 	$(SECOND)/bin/python -m pip install --no-compile $(SECOND_TORCH) --editable '.[libraries]'
+	touch $@
+
+# Only torch itself. It borrows NVIDIA's libraries, some gigabytes, from the second environment.
+$(OLDEST)/.installed: $(SECOND)/.installed-dev
+	$(SECOND)/bin/python -m pip install --upgrade --no-deps --target $(OLDEST) '$(OLDEST_TORCH)'
 	touch $@
 
 # The peer has a package named rgpu too, so it needs an environment of its own.

@@ -34,7 +34,7 @@ words = st.sampled_from([*ODD, "--json", "--wait", "--", "-m", "{{id}}", "*", "\
 
 def cases(*names):
     """Those that start torchrun take some seconds for each program."""
-    return [pytest.param(n, marks=[pytest.mark.slow] * (n in ("launch", "job"))) for n in names]
+    return [pytest.param(n, marks=[pytest.mark.slow] * (n == "launch")) for n in names]
 
 
 def call(command, machine, **how):
@@ -43,7 +43,8 @@ def call(command, machine, **how):
     return subprocess.run(command, cwd=machine.folder, env=variables, timeout=rig.PATIENCE, **how)
 
 
-@pytest.mark.parametrize("name", cases(*WRAPPERS))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WRAPPERS)
 @settings(max_examples=12 if rig.IS_FULL else 1)
 @given(arguments=st.lists(words, max_size=6), data=st.binary())
 @example(arguments=ODD, data=b"\xff\r\n" * 9999)
@@ -89,6 +90,7 @@ def test_a_save_in_the_background_goes_on_and_can_print(name, machine):
         assert wrapper.stdout.read() == b"saved\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [0, 9])
 def test_profile_leaves_the_programs_own_profiler_and_trace(steps, machine):
     (machine.folder / "train.py").write_text(

@@ -87,6 +87,7 @@ def test_a_written_script_passes_shellcheck_and_our_own_check(tmp_path, site):
     assert job("new", *flags, "-o", file, "a.py").returncode == 1
 
 
+@pytest.mark.slow
 def test_a_pbs_script_runs_with_a_real_mpiexec(node, tmp_path):
     network.needs("mpiexec.mpich")
     (tmp_path / "nodes").write_text("localhost\n127.0.0.2\n")

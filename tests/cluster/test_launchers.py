@@ -11,6 +11,8 @@ import network
 import rig
 import sshd
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = rig.ROOT / "examples/train_distributed.py"
 SUM = """
 import os, sys, torch, outboard
@@ -54,7 +56,6 @@ def test_open_mpi_and_two_mpich_jobs_at_once(node, script):
     ]
 
 
-@pytest.mark.slow
 def test_two_ranks_train_as_one_with_twice_the_batch(node, tmp_path):
     def weights(start, *flags):
         file = tmp_path / "gpt.pt"

@@ -116,6 +116,7 @@ def test_the_alias_survives_a_new_pythonpath(run, flags, count):
     assert rig.output_of(done) == count
 
 
+@pytest.mark.slow
 @pytest.mark.two_devices
 @pytest.mark.parametrize(
     ("inherited", "mask", "count", "is_refused"),

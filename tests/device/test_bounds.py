@@ -93,6 +93,7 @@ def test_unread_work_runs_and_del_frees_with_no_further_call(own_server, count):
     assert last[0].item() == 1
 
 
+@pytest.mark.slow
 @pytest.mark.values
 def test_1200_megabytes_go_there_and_back():
     data = torch.arange(300 << 20, dtype=torch.int32)

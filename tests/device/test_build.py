@@ -23,6 +23,7 @@ def variables(tmp_path):
     return {"XDG_CACHE_HOME": tmp_path / "cache", "CXX": shlex.quote(str(compiler))}
 
 
+@pytest.mark.slow
 def test_the_core_is_built_once_and_again_if_its_cache_is_damaged(variables):
     def is_built():
         done = rig.python(IMPORT, **variables)
@@ -37,12 +38,14 @@ def test_the_core_is_built_once_and_again_if_its_cache_is_damaged(variables):
         assert is_built()
 
 
+@pytest.mark.slow
 def test_a_killed_build_blocks_nobody(variables):
     killed = rig.python(IMPORT, **variables, BEFORE="kill -9 $PPID; exit")
     assert killed.returncode == -signal.SIGKILL
     assert rig.output_of(rig.python(IMPORT, **variables)) == "loaded"
 
 
+@pytest.mark.slow
 def test_two_first_imports_share_one_build(variables, tmp_path):
     env = rig.environment(**variables, BEFORE=f"echo >> {tmp_path}/builds; sleep 2")
     both = [subprocess.Popen([sys.executable, "-c", IMPORT], env=env) for _ in range(2)]

@@ -28,6 +28,7 @@ def graph_launches(step):
     return rig.panel().graph_launches - before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [EAGER, "inductor"], ids=["eager", "inductor"])
 @pytest.mark.parametrize("passes", [1, 2])
 def test_training_gives_what_it_gives_uncompiled_and_comes_to_be_replayed(backend, passes):

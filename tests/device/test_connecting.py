@@ -71,6 +71,7 @@ def test_a_malformed_address():
     assert "RGPU_OPSERVER is '127.0.0.1:97x'" in first_use(RGPU_OPSERVER="127.0.0.1:97x")
 
 
+@pytest.mark.slow
 def test_another_torch_is_refused_unless_allowed():
     source = """
         import torch, rgpu

@@ -64,6 +64,7 @@ def test_a_new_shape_adds_no_wait(call):
         rig.assert_close(result, call(n, "cpu"))
 
 
+@pytest.mark.slow
 def test_one_that_is_not_listed_raises_once_and_is_then_learnt(connect):
     with rig.serving(command=rig.command_of(UNLISTED)) as server:
         connect(server.address)

@@ -55,6 +55,7 @@ def test_a_module_that_cannot_be_imported_stops_the_server(tmp_path, module, cau
     assert cause in done.stderr and "Traceback" not in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", ["rgpu", "custom_operations"])
 def test_an_operation_follows_its_autocast_rule_for_cuda(first):
     source = """

@@ -173,6 +173,7 @@ def test_exit_handlers_can_use_the_device():
     assert (done.returncode, done.stdout, done.stderr) == (0, "2.0\n", "")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("fault", "code"), [("silence", 0), ("outage", 0), ("crash", 1)])
 @pytest.mark.parametrize("refuses_threads", [False, True])
 def test_work_that_is_not_confirmed_at_exit_is_named(fault, code, refuses_threads):

@@ -81,6 +81,7 @@ def test_a_saved_state_is_that_of_its_moment_however_it_is_used(use):
     assert draw("rgpu") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_server
 def test_a_seed_set_before_connecting_counts_and_no_seed_differs_each_run():
     source = """

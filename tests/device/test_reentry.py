@@ -79,6 +79,7 @@ def test_calls_that_wait_for_their_shapes_can_nest(meanwhile):
     assert seen and all(each == [4, 5] for each in seen)
 
 
+@pytest.mark.slow
 def test_a_handler_can_save_in_the_middle_of_an_upload_and_exit(tmp_path):
     source = f"""
         import signal, sys, torch, rgpu

@@ -111,6 +111,7 @@ def test_work_goes_on_through_an_outage(proxy, server, capfd):
     assert "".join([*said, capfd.readouterr().err]).count("rgpu:") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ways", [("up", "down"), ("up",)], ids="-".join)
 def test_a_silent_link_is_replaced(proxy, ways):
     x = torch.ones(4, device="rgpu")

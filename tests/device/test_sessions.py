@@ -28,6 +28,7 @@ def assert_lost(tensor, words):
     assert not torch.rgpu.is_available()
 
 
+@pytest.mark.slow
 def test_a_killed_clients_session_is_kept_for_the_grace_and_a_clean_exit_ends_it_at_once():
     with rig.serving(RGPU_SESSION_GRACE=1.5) as server:
         with rig.running(HOLD, RGPU_OPSERVER=server.address) as client:

@@ -16,6 +16,7 @@ def train(folder, device):
     return torch.load(folder / "gpt.pt", map_location="cpu")["losses"], printed
 
 
+@pytest.mark.slow
 @pytest.mark.values
 def test_it_learns_as_on_the_servers_own_device(server, tmp_path):
     losses, printed = train(tmp_path, "rgpu")

@@ -28,7 +28,7 @@ def race(_):
             os.rmdir(f"{sys.argv[1]}/{gpu}")
         os.write(1, b".")
         os._exit(0)
-client.POLL_SECONDS, client.PATIENCE_SECONDS = 0.5, 120
+client.RETRY_SECONDS = client.PATIENCE_SECONDS = 120
 racers = [os.fork() or race(n) for n in range(50)]
 print([os.waitpid(pid, 0)[1] for pid in racers].count(0))
 """
@@ -67,6 +67,7 @@ def test_one_user_needs_no_setup_and_is_told_why_each_gpu_is_not_free(host):
     )
 
 
+@pytest.mark.slow
 def test_fifty_processes_race_for_four_gpus_while_the_daemon_is_killed(host, tmp_path):
     host.machine.has("", "", "", "")
     host.serve("")
@@ -87,6 +88,7 @@ def test_fifty_processes_race_for_four_gpus_while_the_daemon_is_killed(host, tmp
     assert host.status()["leases"] == []
 
 
+@pytest.mark.slow
 def test_two_users_share_through_the_daemon(host):
     host.machine.has("", "")
     host.serve(f"[users.{BOB}]\nmax_gpus = 1")
@@ -164,6 +166,7 @@ def test_a_label_is_a_programs_name_in_a_private_file(host, program, label):
     assert (database.stat().st_mode | database.parent.stat().st_mode) & 0o077 == 0
 
 
+@pytest.mark.slow
 def test_a_laptops_job_queues_with_local_ones(host, tmp_path_factory):
     host.machine.has("")
     host.serve("")
@@ -211,6 +214,7 @@ def test_json_has_the_released_keys(host):
     assert [len(each["queue"]) for each in (listed, status, board)] == [1, 1, 1]
 
 
+@pytest.mark.slow
 def test_looking_at_a_host_does_not_turn_leases_on(host):
     host.machine.has("")
     looks = ("dashboard --once", "host status", "host resume", "lease list", "workspace list")

@@ -68,6 +68,7 @@ def engine(host, tmp_path):
     spec.unlink()
 
 
+@pytest.mark.slow
 def test_a_workspaces_whole_life(host, engine, tmp_path):
     def inside(lines, *flags):
         return rig.output_of(host.run("workspace", "run", "lab", *flags, "--", "sh", "-c", lines))

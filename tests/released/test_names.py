@@ -58,6 +58,7 @@ def test_a_name_may_go_only_with_its_upgrade_step():
     assert released.removed_names(changelog) == {"cause a"}
 
 
+@pytest.mark.slow
 def test_json_of_diagnosis_and_jobs(machine, tmp_path):
     def check(command, *arguments, **variables):
         done = machine.run(*command.split(), "--json", *arguments, **variables)

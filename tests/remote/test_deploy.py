@@ -13,6 +13,8 @@ import released
 import rig
 from sshd import free_port, hosting
 
+pytestmark = pytest.mark.slow
+
 TEST_MODE = ("--device", "cpu", "--remote-python", sys.executable)
 HAS_CUDA_12 = torch.__version__ < "2.15.0a0"  # Later releases are built for CUDA 13 only.
 PYTHON_FOLDER = Path(sys._base_executable).parent
@@ -34,7 +36,6 @@ def assert_dead(done, *words):
     )
 
 
-@pytest.mark.slow
 def test_a_bare_host_is_deployed_to_after_an_interruption_then_looked_after(host):
     """This installs torch with the pip settings that the tests themselves have."""
     settings = {name: value for name, value in os.environ.items() if name.startswith("PIP_")}

@@ -8,6 +8,8 @@ import pytest
 
 import rig
 
+pytestmark = pytest.mark.slow
+
 TEST_MODE = ("--device", "cpu", "--remote-python", sys.executable)
 WEIGHTS = "import torch; print(torch.nn.Linear(99, 99).cuda().bias.sum().item() < 99, flush=True)"
 TOKEN = 'version = 1\ntoken = "the-users-own"\n'
@@ -24,7 +26,6 @@ def write(path, text=""):
     return path
 
 
-@pytest.mark.slow
 def test_linked_folders_are_emptied_and_the_users_own_files_stay(host):
     scratch, root = host.folder / "scratch", host.home / ".local/share/outboard/deploy"
     theirs = ["code/notes.txt", "root/thesis.tex", "uploads/served-0123456789abcdef/entry"]
@@ -60,7 +61,6 @@ def test_what_cannot_be_removed_is_named(host):
     assert files_in(host.home) == []
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("way", [(), ("--remote-port", "0")], ids=["socket", "port"])
 def test_removing_checks_and_asks_before_it_ends_a_program(host, way):
     rig.output_of(host.deploy(*TEST_MODE, *way))

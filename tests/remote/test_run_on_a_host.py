@@ -8,9 +8,12 @@ import textwrap
 from pathlib import Path
 
 import psutil
+import pytest
 
 import rig
 import sshd
+
+pytestmark = pytest.mark.slow
 
 SUM = "import torch; print(torch.ones(2).cuda().sum().item())"
 TRAIN = """

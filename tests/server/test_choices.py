@@ -67,6 +67,7 @@ ALL_PRECISIONS = list(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variable", "expected"),
     [

@@ -182,6 +182,7 @@ def test_a_queued_call_that_fails_is_never_passed_over(fake, cases):
     assert "ended with error 700" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_long_kernel_is_waited_for_and_a_dead_or_silent_server_is_not(fake, stand_ins, cases):
     with cuda_kit.serving(stand_ins) as killed, cuda_kit.serving(stand_ins) as frozen:
         programs = [

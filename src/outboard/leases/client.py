@@ -1,6 +1,7 @@
 """Ask the daemon if this host has one, and else a broker of the user's own."""
 
 import contextlib
+import math
 import os
 import secrets
 import socket
@@ -55,7 +56,7 @@ def ask(request: protocol.Request) -> Snapshot:
                 private.make_folder(own_database().parent)
         broker = Broker(Store(own_database(), may_create), policy.ALONE, _own_gpus)
         return broker.handle(Caller(os.getuid(), os.getpid()), request)
-    path, deadline = policy.socket_of(config), time.monotonic() + RETRY_SECONDS
+    path, deadline = policy.socket_of(config), math.inf
     envelope = protocol.Envelope(protocol.VERSION, msgspec.Raw(msgspec.json.encode(request)))
     while True:
         try:
@@ -70,8 +71,10 @@ def ask(request: protocol.Request) -> Snapshot:
                 )
             break
         except (OSError, msgspec.DecodeError) as error:
+            # From the first failure: a busy daemon may have held the request until it died.
+            deadline = min(deadline, time.monotonic() + RETRY_SECONDS)
             # To carry on alone would hand out a GPU twice.
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or isinstance(error, TimeoutError):
                 raise HostUnavailable(
                     f"The lease daemon does not answer at {path}: {error}.",
                     "Ask the administrator to start it: `systemctl start outboard-host`.",

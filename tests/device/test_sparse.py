@@ -93,7 +93,7 @@ def test_sgd_on_sparse_gradients_makes_no_waits():
 
 def test_a_failure_names_the_operation():
     with pytest.raises(RuntimeError, match=r"aten::add\.Tensor at .*test_sparse"):
-        uncoalesced("rgpu") + torch.ones(2, 2, device="rgpu").to_sparse()
+        uncoalesced("rgpu") + torch.ones(2, 2).to_sparse().to("rgpu")
 
 
 @pytest.mark.cpu_server

@@ -13,6 +13,8 @@ from outboard.wire.handshake import DeviceFacts
 MAX_FALSE_ALARMS = 4096
 _ONLY_THE_CPU_LACKS = re.compile(
     rb"not implemented for '(Half|BFloat16|ComplexHalf|Float8\w+)'|not supported on CPU"
+    rb"|MKL FFT doesn't support tensors of type: (Half|BFloat16)"
+    rb"""|"max_unpool\w+" not implemented for '(Byte|Char|Short|Int|Long)'"""
 )
 # The first three are about the trial's made-up values. Every server counts integers with histc.
 _NO_MISTAKE = re.compile(
@@ -43,7 +45,8 @@ class ExpectedFailures:
         return suspicion if (cpu_error or is_lacking) and is_new else None
 
     def note_false_alarm(self, suspicion: Hashable, call: plans.Operation) -> None:
-        if any(0 in tensor.sizes for tensor in plans.layouts_in(call.arguments)):
+        shapes = [tensor.sizes for tensor in plans.layouts_in(call.arguments)]
+        if any(0 in sizes for sizes in shapes) or (shapes and not any(shapes)):
             return  # A kernel that has nothing to do may return before its checks.
         if len(self.false_alarms) >= MAX_FALSE_ALARMS:
             self.false_alarms.clear()

@@ -58,6 +58,9 @@ def run(
     stats: Annotated[
         bool, typer.Option("--stats", help="Say at the end where the time went.")
     ] = False,
+    lazy_reads: Annotated[
+        bool, typer.Option("--lazy-reads", help="Let .item() wait only when its value is needed.")
+    ] = False,
     wait: Annotated[
         bool, typer.Option("--wait", help="With --host: queue for a lease, if no GPU is free.")
     ] = False,
@@ -88,6 +91,8 @@ def run(
         "--shim offers the server's own GPUs, with no --device, --devices or --import.": shim
         and host is None
         and (device or devices or imports),
+        "--lazy-reads is for PyTorch's .item(), and does nothing under --shim.": shim
+        and lazy_reads,
         "--device goes with --host or --local: a running server has its device.": device
         and server is not None,
         "--devices and --import go with --local, or to `outboard serve`.": (devices or imports)
@@ -104,6 +109,7 @@ def run(
     command = command_for(program)
     variables = servers.alias_variables(0 if no_cuda_alias or shim else gpus or 1)
     variables |= {settings.STATS.name: "1"} if stats else {}
+    variables |= {settings.LAZY_READS.name: "1"} if lazy_reads else {}
     target = None
     if host is not None:
         how = ssh_port, identity, tuple(ssh_options or ()), timeout, device, remote_port

@@ -3,6 +3,7 @@
 import functools
 
 from outboard.device.api.devices import translate_call
+from outboard.device.api.lazy_numbers import with_values
 from outboard.device.api.memory import mem_get_info as free_and_total
 from outboard.device.api.memory import memory_figures
 from outboard.device.api.rng import fill_state
@@ -11,7 +12,7 @@ from outboard.device.kernels import overrides
 from outboard.device.kernels.attention import ask_attention, attention_examples
 from outboard.device.patches.weights import is_parameter
 from outboard.device.planning import planner
-from outboard.device.session import configure, key_if_cached, opening, value_of
+from outboard.device.session import configure, key_if_cached, opening, pack_piece, value_of
 from outboard.device.session.failures import (
     owner_of,
     raise_failure,
@@ -31,12 +32,14 @@ __all__ = [
     "key_if_cached",
     "memory_figures",
     "owner_of",
+    "pack_piece",
     "raise_failure",
     "raise_not_capturable",
     "raise_session_lost",
     "resolve",
     "translate_call",
     "value_of",
+    "with_values",
 ]
 
 OWN_PLANNERS = {GRAPH.name: segments.plan}

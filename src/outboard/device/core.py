@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, Protocol, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Protocol, cast
 
 import torch
 
@@ -15,6 +15,13 @@ if TYPE_CHECKING:
 
 # A file, a line (0 if unknown), and whether the operation ran in that line's backward.
 Site = tuple[str, int, bool]
+
+
+class Options(NamedTuple):
+    is_blocking: bool
+    keeps_values: bool
+    has_lazy_reads: bool
+    must_pack: bool | None  # None leaves it to the link's speed.
 
 
 class Gauges(Protocol):
@@ -64,6 +71,17 @@ class Snapshot(Protocol):
         """Wait for the server's reply, which holds the state, if it has yet to come."""
 
 
+class Fetch(Protocol):
+    """A download that nobody waits for yet. While it lives, it serves its tensor's reads too."""
+
+    def has_come(self) -> bool: ...
+
+    def number(self) -> int | float | None:
+        """Wait for the tensor's one element. Return None if it has no value."""
+
+    def raise_failure(self) -> NoReturn: ...
+
+
 class Capture(Protocol):
     """A CUDA graph. Making one starts its capture, on the current stream."""
 
@@ -89,7 +107,7 @@ class Core(Protocol):
         """Send this operation to the server."""
 
     def open_session(
-        self, session: "Session", link: Any, devices: int, is_cuda: bool, is_blocking: bool
+        self, session: "Session", link: Any, devices: int, is_cuda: bool, options: Options
     ) -> None:
         """The core keeps the session until it is abandoned."""
 
@@ -113,8 +131,17 @@ class Core(Protocol):
 
     def traffic(self) -> dict[str, Any]: ...
 
-    def waits_by_site(self) -> list[tuple[Site, int, float]]:
-        """Return each site's waits, and their seconds."""
+    def waits_by_site(self) -> list[tuple[Site, Site, int, float]]:
+        """Return each site, the library's site under it, their waits, and those waits' seconds."""
+
+    def fetch(self, tensor: torch.Tensor) -> Fetch | None:
+        """Return None for a tensor that only an ordinary read can serve."""
+
+    def is_plainly_readable(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a plain tensor on the device, and no mode, tracer or capture watches."""
+
+    def accept_lazy_numbers(self) -> None:
+        """Let `torch.tensor` and its kin take them."""
 
     def use_cache(self, hints: bytes) -> None:
         """Offer this session's weights to the server's upload cache."""

@@ -12,10 +12,13 @@ from outboard.device.kernels.table import register_kernels
 from outboard.device.patches import (
     autocast,
     capturing,
+    lazy_reads,
     local_backward,
     model_state,
     moving,
+    printing,
     profiling,
+    reading_ahead,
     saving,
     sending,
     weights,
@@ -27,6 +30,7 @@ from outboard.pytorch import internals
 _PARTS = (
     *(saving, sending, autocast, capturing, compiling),
     *(local_backward, model_state, moving, profiling, shutdown, weights),
+    *(printing, reading_ahead, lazy_reads),
 )
 
 

@@ -34,6 +34,11 @@ _BY_RGPU = {
     # patches/capturing.py
     **_rows("torch.optim:Optimizer.", "_accelerator_graph_capture_health_check"),
     **_rows("torch.accelerator:", "Graph", Found.IN_NEWER_RELEASES),
+    # patches/lazy_reads.py. csrc/python/builtins.cpp changes the last four in place.
+    **_rows("json:JSONEncoder.", "iterencode"),
+    **_rows("statistics:", "_coerce"),
+    **_rows("torch._dynamo.variables.builder:", "VariableBuilder._wrap"),
+    **_rows("torch:", "Tensor.item tensor as_tensor asarray Tensor.new_tensor"),
     # patches/local_backward.py
     **_rows("torch.autograd:", "_engine_run_backward"),
     **_rows("torch.autograd.graph:", "_engine_run_backward"),
@@ -41,6 +46,10 @@ _BY_RGPU = {
     **_rows("torch.nn:", "Module._apply Module.__setstate__ Module.eval Parameter.__new__"),
     **_rows("torch.amp:GradScaler.", "_unscale_grads_"),
     **_rows("torch.jit._serialization:", "wrap_cpp_module"),
+    # patches/printing.py and reading_ahead.py
+    **_rows("torch._tensor_str:", "_tensor_str"),
+    **_rows("torch.serialization:", "location_tag"),
+    **_rows("torch:UntypedStorage.", "cpu _write_file"),
     # patches/profiling.py, and the alias again
     **_rows("torch.autograd.profiler:", "profile.__init__"),
     # patches/saving.py

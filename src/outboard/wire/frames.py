@@ -16,7 +16,7 @@ from outboard.errors import ProtocolError
 HEADER = struct.Struct("<BIQQQ")  # The fields of Header.
 MAX_BODY_BYTES = 16 << 20
 CHUNK_BYTES = 1 << 20  # The most tensor data in one frame.
-SERVER_TIMES = struct.Struct("<dd")  # The fields of ServerTimes.
+SERVER_TIMES = struct.Struct("<dddd")  # The fields of ServerTimes.
 HEARTBEAT_MILLISECONDS = 1000
 
 
@@ -40,12 +40,13 @@ class Kind(enum.IntEnum):
     # To the client. The cache lacks a CACHED frame's bytes, and the server reads no more on this
     # connection. On the next, the client sends all that it holds in full.
     RESEND = 12
+    PACKED_UPLOAD = 13  # An UPLOAD, with its body in the form of packing.py.
 
 
 _KINDS = {kind.value: kind for kind in Kind}
 UNNUMBERED = (Kind.ACK, Kind.CLOSE, Kind.HEARTBEAT, Kind.RESEND)
 FROM_SERVER = (Kind.DOWNLOAD, Kind.REPLY, Kind.FAILURE, *UNNUMBERED)
-WITH_TENSOR_DATA = (Kind.UPLOAD, Kind.KEEP, Kind.DOWNLOAD)
+WITH_TENSOR_DATA = (Kind.UPLOAD, Kind.PACKED_UPLOAD, Kind.KEEP, Kind.DOWNLOAD)
 
 
 class Header(NamedTuple):
@@ -61,6 +62,9 @@ class ServerTimes(NamedTuple):
 
     running_seconds: float  # Of commands.
     receiving_seconds: float  # Of uploads.
+    # The link's speed: the bodies of uploads as they travelled, and the time spent reading them.
+    arrived_bytes: float
+    arriving_seconds: float
 
 
 @dataclass

@@ -66,7 +66,7 @@ def protocol_header() -> str:
 
 
 def _members(kinds: Iterable[enum.IntEnum]) -> dict[str, int]:
-    return {kind.name.title(): kind.value for kind in kinds}
+    return {kind.name.title().replace("_", ""): kind.value for kind in kinds}
 
 
 def _enum(name: str, members: Mapping[str, int]) -> str:

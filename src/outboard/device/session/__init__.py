@@ -5,6 +5,7 @@ one session is a field here, so that it ends with that session.
 """
 
 import operator
+import time
 from collections import OrderedDict
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -12,13 +13,13 @@ from typing import Any
 
 import torch
 
-from outboard.device.core import Link, Site, core
+from outboard.device.core import Link, Options, Site, core
 from outboard.device.session.corrections import Corrections
 from outboard.device.session.expected_failures import ExpectedFailures
 from outboard.device.session.reconnect import Reconnector
 from outboard.device.session.steps import Steps
 from outboard.errors import ProtocolError
-from outboard.wire import messages
+from outboard.wire import messages, packing
 from outboard.wire.caching import HINT_BYTES, key_of
 from outboard.wire.commands import Command
 from outboard.wire.handshake import DeviceFacts
@@ -44,6 +45,8 @@ class Session:
     shown_gpus: int  # Under the cuda alias: how many the program sees.
     corrections: Corrections
     expected_failures: ExpectedFailures
+    options: Options
+    opened_at: float = field(default_factory=time.monotonic)
     steps: Steps = field(default_factory=Steps)
     # By the number of the failed command. A poisoned tensor can be read long after its failure.
     failure_sites: OrderedDict[int, Site] = field(default_factory=OrderedDict)
@@ -88,6 +91,10 @@ def key_if_cached(piece: memoryview) -> bytes:
     """Return the key of a piece of an upload if the server should have it, or else nothing."""
     key, opened = key_of(piece), if_open()
     return key if opened and key[:HINT_BYTES] in opened.server.cached else b""
+
+
+def pack_piece(piece: bytes, start: int, *layout: Any) -> bytes:
+    return packing.pack(piece, start, packing.form_of(*layout))
 
 
 def configure() -> None:

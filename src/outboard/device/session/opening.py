@@ -14,9 +14,9 @@ import torch
 from outboard import settings
 from outboard.credentials import find_token
 from outboard.device import session
-from outboard.device.core import core, notify
+from outboard.device.core import Options, core, notify
 from outboard.device.interrupts import interrupts_held
-from outboard.device.session import progress, shutdown, visible
+from outboard.device.session import progress, shutdown, slow_link, visible
 from outboard.device.session.corrections import Corrections
 from outboard.device.session.expected_failures import ExpectedFailures
 from outboard.device.session.reconnect import Reconnector
@@ -82,7 +82,10 @@ def _dial(
 
 def _open(prepare: Callable[[handshake.DeviceFacts], None]) -> None:
     address = parse_address(settings.OPSERVER.read(), settings.OPSERVER.name)
-    reconnect_seconds, is_blocking = settings.RECONNECT_SECONDS.read(), settings.BLOCKING.read()
+    reconnect_seconds = settings.RECONNECT_SECONDS.read()
+    flags = settings.BLOCKING, settings.KEEP_VALUES, settings.LAZY_READS
+    is_blocking, keeps_values, has_lazy_reads = (flag.read() for flag in flags)
+    options = Options(is_blocking, keeps_values, has_lazy_reads, settings.COMPRESS.read())
     ours, may_differ = str(torch.__version__), settings.ALLOW_VERSION_MISMATCH.read()
     token, hello = find_token(), handshake.Hello(ours, may_differ, gpus=visible.picked())
     connection, welcome, seconds = _dial(address, token, hello, reconnect_seconds)
@@ -105,13 +108,14 @@ def _open(prepare: Callable[[handshake.DeviceFacts], None]) -> None:
             server = _take_over(connection, welcome, reconnector, seconds)
             device = welcome.device
             opened = session.Session(
-                device, server, shown_gpus, Corrections(device), ExpectedFailures(device)
+                device, server, shown_gpus, Corrections(device), ExpectedFailures(device), options
             )
             is_cuda = device.type == "cuda"
-            core.open_session(opened, server.link, len(device.gpus), is_cuda, is_blocking)
+            core.open_session(opened, server.link, len(device.gpus), is_cuda, options)
             if welcome.cached is not None:
                 core.use_cache(welcome.cached)
     progress.start(server.link)
+    slow_link.watch(server.link)
     shutdown.watch_worker()
     _configure_allocator()
 

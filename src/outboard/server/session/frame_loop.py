@@ -8,7 +8,7 @@ from outboard.server.backends.base import Backend
 from outboard.server.executor.executor import Executor
 from outboard.server.memory.upload_cache import UploadCache
 from outboard.server.session.channel import Channel, Disconnected
-from outboard.wire import messages
+from outboard.wire import messages, packing
 from outboard.wire.frames import SERVER_TIMES, Header, Kind
 from outboard.wire.repeats import Unpacker
 
@@ -17,7 +17,7 @@ ACK_EVERY_COMMANDS = 1024
 ACK_EVERY_BYTES = 256 << 10
 ACK_EVERY_SECONDS = 0.1  # Keeps the client's figures of our time fresh.
 _BUDGET_SECONDS = 1.0
-_UPLOADS = (Kind.UPLOAD, Kind.KEEP, Kind.CACHED)
+_UPLOADS = (Kind.UPLOAD, Kind.PACKED_UPLOAD, Kind.KEEP, Kind.CACHED)
 
 
 class FrameLoop:
@@ -26,7 +26,8 @@ class FrameLoop:
         self._executor, self._unpacker = Executor(backend, channel, cache), Unpacker()
         self._last_frame = self._acknowledged_command = self._unacknowledged_bytes = 0
         self._budget_bytes, self._budget_is_due, self._ack_is_due = 0, 0.0, 0.0
-        self._running_seconds = self._receiving_seconds = 0.0
+        self._running_seconds = self._receiving_seconds = self._arriving_seconds = 0.0
+        self._arrived_bytes = 0
         self._has_released = False
         channel.on_idle, self._executor.on_new_budget = self._idle, self._tell_budget
 
@@ -89,21 +90,32 @@ class FrameLoop:
         channel.allow_borrowing(False)
         if header.kind is Kind.UPLOAD:
             self._executor.transfers.store(
-                header.subject, header.offset, header.body_bytes, channel.read_into
+                header.subject, header.offset, header.body_bytes, self._receive
             )
             return
-        data = channel.read(header.body_bytes)
-        if header.kind is Kind.CACHED:
-            if (found := cache.fetch(data) if cache else None) is None:
+        received = bytearray(header.body_bytes)
+        self._receive(memoryview(received))
+        body = bytes(received)
+        data: bytes | memoryview = body
+        if header.kind is Kind.PACKED_UPLOAD:
+            data = packing.unpack(body)
+        elif header.kind is Kind.CACHED:
+            if (found := cache.fetch(body) if cache else None) is None:
                 channel.hang_up(Kind.RESEND)
             data = found
         elif cache:
-            cache.keep(data)
+            cache.keep(body)
 
         def fill(target: memoryview) -> None:
             target[:] = data
 
         self._executor.transfers.store(header.subject, header.offset, len(data), fill)
+
+    def _receive(self, target: memoryview) -> None:
+        started = time.monotonic()
+        self._channel.read_into(target)
+        self._arriving_seconds += time.monotonic() - started
+        self._arrived_bytes += len(target)
 
     def _acknowledge(self) -> None:
         now = time.monotonic()
@@ -112,7 +124,12 @@ class FrameLoop:
             # After a device-side assert this fails too. The next operation or wait reports it.
             with contextlib.suppress(RuntimeError):
                 self._budget_bytes = self._backend.budget_bytes()
-        times = SERVER_TIMES.pack(self._running_seconds, self._receiving_seconds)
+        times = SERVER_TIMES.pack(
+            self._running_seconds,
+            self._receiving_seconds,
+            self._arrived_bytes,
+            self._arriving_seconds,
+        )
         self._channel.send(Kind.ACK, times, self._last_frame, self._budget_bytes)
         self._acknowledged_command, self._unacknowledged_bytes = self._executor.last_command, 0
         self._ack_is_due = now + ACK_EVERY_SECONDS

@@ -3,6 +3,7 @@
 #include <torch/csrc/autograd/variable.h>
 
 #include "aten/checks.h"
+#include "aten/recipes.h"
 #include "runtime/generator.h"
 
 namespace outboard {
@@ -72,7 +73,9 @@ Signature::Signature(const c10::OperatorHandle& op, bool keyed_by_value)
       stores_number(has_any(name, {"fill", "full", "scatter", "clamp", "constant_pad_nd",
                                    "scalar_tensor", "threshold", "hardtanh"})),
       is_graph(name == "outboard::graph"),
-      is_convolution(name == "aten::convolution") {
+      is_convolution(name == "aten::convolution"),
+      is_custom(name.rfind("aten::", 0) != 0 && name.rfind("outboard::", 0) != 0),
+      exactness(exactness_of(op)) {
   for (const c10::Argument& argument : op.schema().arguments()) {
     const c10::TypePtr type = without_optional(argument.type());
     const bool is_written = argument.alias_info() && argument.alias_info()->isWrite();
@@ -82,6 +85,8 @@ Signature::Signature(const c10::OperatorHandle& op, bool keyed_by_value)
     takes_indices |= parameters.back().role == Role::kIndices;
     has_statistics |= argument.name() == "running_mean";
   }
+  may_write_unsaid = has_statistics || name.rfind("aten::", 0) != 0 ||
+                     has_any(name, {"rnn", "lstm", "rrelu", "_amp_", "fake_quant", "_fused_"});
   // The CPU's versions change in the operations that its composite kernel calls.
   counts_writes = writes && op.operator_name().getNamespace() == "aten" &&
                   !op.hasKernelForDispatchKey(c10::DispatchKey::ADInplaceOrView) &&
@@ -186,6 +191,7 @@ void Call::add_tensor(const at::Tensor& tensor, bool is_written) {
   operands.natural(remote.slot);
   if (offset_bytes != 0) operands.natural(offset_bytes / impl->itemsize());
   tensors.push_back(impl);
+  if (is_written || signature_.may_write_unsaid) written.push_back(&remote);
   if (const auto* meta = static_cast<torch::autograd::AutogradMeta*>(impl->autograd_meta())) {
     if (meta->requires_grad_) remote.state.store(State::kParameter, std::memory_order_relaxed);
     needs_gradient_ |= meta->requires_grad_ || meta->grad_fn_;

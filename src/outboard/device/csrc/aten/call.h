@@ -8,6 +8,9 @@
 
 namespace outboard {
 
+// For which tensors an operation gives the same bits on every device: see recipes.h.
+enum class Exactness { kNone, kIntegers, kCast, kAlways };
+
 // What every call of one operation needs to know of its schema.
 struct Signature {
   // `keyed_by_value` is for operations, like arange, whose shapes follow from their Scalars.
@@ -37,6 +40,9 @@ struct Signature {
   const bool stores_number;  // The kernel refuses a number outside the tensor's dtype.
   const bool is_graph;
   const bool is_convolution;
+  const bool is_custom;           // Its kernel may keep a tensor, and write it at any time.
+  bool may_write_unsaid = false;  // It may write an argument that its schema does not mark.
+  const Exactness exactness;
 };
 
 inline bool has_any(std::string_view name, std::initializer_list<std::string_view> words) {
@@ -61,6 +67,7 @@ class Call {
   Packer operands;
   size_t operand_count = 0;
   c10::SmallVector<c10::TensorImpl*, 8> tensors;  // Those on the device, in order.
+  c10::SmallVector<Remote*, 8> written;           // All that it may write.
   c10::DeviceIndex device = -1;
   bool has_scratch_tensor = false;  // A tensor that an open capture has made.
   // What a kernel may refuse although the layouts are right: see checks.h.

@@ -2,10 +2,11 @@
 
 #include <ATen/record_function.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
-
+#include <c10/util/ScopeExit.h>
 #include <map>
 
 #include "aten/checks.h"
+#include "aten/recipes.h"
 #include "aten/structured.h"
 #include "session/capture.h"
 
@@ -121,6 +122,14 @@ std::shared_ptr<Capture> capture_for(const Signature& signature, Arguments argum
   return capture;
 }
 
+void mark_volatile(Arguments values) {
+  for (const c10::IValue& value : values) {
+    if (value.isList()) mark_volatile(value.toListRef());
+    if (value.isTensor() && value.toTensor().defined() && !value.toTensor().is_cpu())
+      place_of(value.toTensor()).remote.is_volatile = true;
+  }
+}
+
 void run_kernel(const Signature& signature, torch::jit::Stack& stack) {
   if (DryRun::is_active()) return DryRun::skip(signature, stack);
   const c10::OperatorHandle& op = signature.op;
@@ -181,12 +190,22 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
   Session& session = call.session();
   session.configure(call.settings);
   const std::shared_ptr<Capture> capture = capture_for(signature, arguments, call);
+  if (signature.is_custom) mark_volatile(arguments);
+  // Only once the call is queued, or another thread could take what it reads meanwhile as new.
+  const auto count_writes = [&] {
+    for (Remote* remote : call.written) ++remote->writes;
+    call.written.clear();
+  };
+  const auto if_it_throws = c10::make_scope_exit(count_writes);
   bool has_run = false;
   std::shared_ptr<const Plan> plan = session.plans().find(call.key.view());
   if (!plan) plan = resolve(signature, arguments, call, site, capture != nullptr, has_run);
   if (!plan->resizes.empty()) {
     apply_resizes(signature, *plan, call);
-    if (!has_run) return run_remotely(signature, stack);  // New layouts need another plan.
+    if (!has_run) {
+      count_writes();
+      return run_remotely(signature, stack);  // New layouts need another plan.
+    }
   }
 
   const size_t new_tensors = plan->new_sizes_bytes.size();
@@ -217,7 +236,11 @@ std::optional<std::pair<c10::Device, c10::Device>> run_remotely(const Signature&
   } else if (!has_run || new_tensors > 0) {
     session.send(message, site);
   }
+  count_writes();
   if (has_run) plan->may_have_results = false;
+  if (signature.is_custom) mark_volatile(results);
+  if (signature.exactness != Exactness::kNone && !capture && results[0].isTensor())
+    note_recipe(signature, arguments, results[0].toTensor());
   if (session.loading_calls.load(std::memory_order_relaxed) > 0)
     note_call(session, signature, arguments, results);
 

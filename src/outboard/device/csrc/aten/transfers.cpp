@@ -5,10 +5,12 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/empty_strided.h>
 #include <ATen/record_function.h>
+#include <c10/util/ScopeExit.h>
 #include <sys/mman.h>
-
 #include "aten/dispatch.h"
 #include "aten/structured.h"
+#include "aten/values.h"
+#include "runtime/pinned.h"
 #include "session/capture.h"
 
 namespace outboard {
@@ -43,11 +45,27 @@ void prefer_huge_pages([[maybe_unused]] char* data, [[maybe_unused]] size_t size
 #endif
 }
 
+// Programs read back masks, lengths and labels, and seldom more than a few floats.
+std::shared_ptr<Value> value_to_keep(Remote& remote, const at::Tensor& host) {
+  const size_t size = host.nbytes();
+  const bool is_whole = at::isIntegralType(host.scalar_type(), /*includeBool=*/true);
+  // The server ignores a write to a part of a storage that has failed.
+  if (!remote.session.options.keeps_values || size != remote.size_bytes ||
+      size > (is_whole ? kMaxValueBytes : kMaxInlineBytes))
+    return nullptr;
+  auto value = std::make_shared<Value>(remote, 0, size);
+  value->bytes.reset(new char[size]);
+  std::memcpy(value->bytes.get(), host.const_data_ptr(), size);
+  return value;
+}
+
 // The data is copied before this returns, so the caller may change it at once.
 void write_run(const at::Tensor& target, const at::Tensor& host) {
   const auto [remote, offset] = place_of(target);
   Capture::refuse(remote.session, "A copy from the CPU to the GPU");
   const std::string_view data(static_cast<const char*>(host.const_data_ptr()), host.nbytes());
+  const std::shared_ptr<Value> value = value_to_keep(remote, host);
+  auto count_write = c10::make_scope_exit([&writes = remote.writes] { ++writes; });
   const Fingerprints* cache = data.size() >= kMinCachedBytes ? remote.session.cache() : nullptr;
   const bool fits_inline = data.size() <= kMaxInlineBytes && !(cache && cache->has(data));
   traffic.upload_bytes += data.size();
@@ -63,22 +81,38 @@ void write_run(const at::Tensor& target, const at::Tensor& host) {
   if (fits_inline) {
     link.send(command.view(), current_site());
   } else {
-    is_cached = link.upload(command.view(), current_site(),
-                            {remote.slot, offset, data, host.storage(), cache});
+    is_cached =
+        link.upload(command.view(), current_site(), {remote.slot, offset, data, host, cache});
   }
+  count_write.release();
+  // Unless another thread has written it meanwhile.
+  if (const uint64_t writes = ++remote.writes; value && ++value->writes == writes)
+    keep_value(remote, value);
   if (cache && !is_cached) note_upload(remote, offset, data.size());
   remote.session.settle();
 }
 
-void read_run(const at::Tensor& host, const at::Tensor& source) {
+void read_run(const at::Tensor& host, const at::Tensor& source, bool is_deferred = false) {
   const auto [remote, offset] = place_of(source);
-  Capture::refuse(remote.session, "Reading a tensor on the CPU, as .item() and .cpu() do,");
   const Link::Target target{static_cast<char*>(host.mutable_data_ptr()), host.nbytes()};
   prefer_huge_pages(target.data, target.size);
+  if (is_deferred)
+    return remote.session.download_later(remote.slot, offset, target,
+                                         pinned_block(host.storage().data()));
   remote.session.download(remote.slot, offset, target);
 }
 
+Session& session_for_reading(const at::Tensor& source) {
+  Session& session = place_of(source).remote.session;
+  Capture::refuse(session, "Reading a tensor on the CPU, as .item() and .cpu() do,");
+  return session;
+}
 void upload(const at::Tensor& target, const at::Tensor& source) {
+  Session& session = place_of(target).remote.session;
+  if (const c10::Storage& storage = source.unsafeGetTensorImpl()->unsafe_storage();
+      session.is_copying() && storage && source.is_cpu() &&
+      session.is_copying({{static_cast<const char*>(storage.data()), storage.nbytes()}}))
+    session.finish_copies();
   if (!is_plain_run(target) || target.sizes() != source.sizes()) {
     const at::Tensor staged = at::empty(source.sizes(), target.options());
     upload(staged, source);
@@ -88,9 +122,22 @@ void upload(const at::Tensor& target, const at::Tensor& source) {
   }
 }
 
-void download(const at::Tensor& target, const at::Tensor& source) {
+void download(const at::Tensor& target, const at::Tensor& source, bool is_non_blocking) {
+  const Options& options = session_for_reading(source).options;
+  const bool is_deferred = is_non_blocking && options.has_lazy_reads && !options.is_blocking &&
+                           target.has_storage() && target.numel() > 0 &&
+                           is_pinned(target.storage().data());
+  if (const at::Tensor known = is_deferred ? at::Tensor() : read_value(source); known.defined()) {
+    if (!is_plain_run(known) || !has_same_bytes(target, known)) {
+      target.copy_(known);
+    } else {
+      prefer_huge_pages(static_cast<char*>(target.mutable_data_ptr()), target.nbytes());
+      std::memcpy(target.mutable_data_ptr(), known.const_data_ptr(), target.nbytes());
+    }
+    return;
+  }
   const at::Tensor run = is_plain_run(source) ? source : at::empty_like(source).copy_(source);
-  if (has_same_bytes(target, run)) return read_run(target, run);
+  if (has_same_bytes(target, run)) return read_run(target, run, is_deferred);
   const at::Tensor staged = host_twin(run);
   read_run(staged, run);
   target.copy_(staged);
@@ -103,7 +150,7 @@ void copy_kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const at::Tensor& source = torch::jit::peek(*stack, 1, 3).toTensor();
   const at::DisableRecordFunctionGuard one_call_to_the_profiler;
   if (target.device().type() != kDeviceType) {
-    download(target, source);
+    download(target, source, torch::jit::peek(*stack, 2, 3).toBool());
   } else if (source.device().type() != kDeviceType) {
     upload(target, source);
   } else if (source._is_zerotensor()) {
@@ -120,8 +167,9 @@ at::Scalar read_scalar(const at::Tensor& self) {
   DryRun::abandon_if_active();
   TORCH_CHECK(self.numel() > 0, "_local_scalar_dense: Empty tensor not supported");
   const at::DisableRecordFunctionGuard one_call_to_the_profiler;
-  const at::Tensor host = at::empty({}, at::TensorOptions(self.dtype()));
-  read_run(host, self);
+  session_for_reading(self);
+  at::Tensor host = read_value(self);
+  if (!host.defined()) read_run(host = at::empty({}, at::TensorOptions(self.dtype())), self);
   return at::_local_scalar_dense(host);
 }
 

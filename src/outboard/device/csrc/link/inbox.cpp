@@ -7,6 +7,7 @@
 namespace outboard {
 
 void Inbox::expect(uint64_t command, std::shared_ptr<Request> request) {
+  request->command = command;
   requests_[command] = std::move(request);
 }
 
@@ -58,7 +59,7 @@ void Inbox::restart() {
 }
 
 Inbox::Request* Inbox::downloading() {
-  if (!has_header() || header_.kind != FrameKind::kDownload) return nullptr;
+  if (!is_inside_download()) return nullptr;
   const auto found = requests_.find(uint64_t{header_.subject});
   return found == requests_.end() ? nullptr : found->second.get();
 }

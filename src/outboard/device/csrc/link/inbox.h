@@ -25,7 +25,9 @@ class Inbox {
   };
   struct Request {
     Target target;
-    bool outlives_caller = false;  // Nobody waits for it yet, and its reply is needed later.
+    bool outlives_caller = false;    // Nobody waits for it yet, and its reply is needed later.
+    std::shared_ptr<char[]> buffer;  // Keeps the target alive, if no caller does.
+    uint64_t command = 0;
     size_t received_bytes = 0;
     std::optional<Reply> reply{};
   };
@@ -47,6 +49,8 @@ class Inbox {
   // that spares a copy, and is then reported with `count_direct_bytes`.
   Target direct_target();
   std::optional<Frame> count_direct_bytes(size_t count);
+
+  bool is_inside_download() const { return has_header() && header_.kind == FrameKind::kDownload; }
 
   // For a new connection, on which the server sends a frame that was cut short again, whole.
   void restart();

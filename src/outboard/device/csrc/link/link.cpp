@@ -112,11 +112,26 @@ void Link::queue_piece(Upload& upload) {
     key = call_python("key_if_cached", py::memoryview::from_memory(snapshot, piece.size()))
               .cast<std::string>();
   }
+  std::string packed;
+  if (key.empty() && packs()) {
+    const py::gil_scoped_acquire gil;
+    const at::Tensor& source = upload.source;
+    packed = call_python("pack_piece", to_bytes({snapshot, piece.size()}), start, source.itemsize(),
+                         source.is_floating_point(), source.sizes().vec(), source.strides().vec())
+                 .cast<std::string>();
+    packed.copy(snapshot, piece.size());
+  }
   lock.lock();
   if (upload_.get() != &upload || upload.queued_bytes != start) return;
   if (!key.empty()) traffic.cached_bytes += piece.size(), upload.cached_bytes += piece.size();
   last_upload_ = Clock::now();
-  outbox_.add_upload(std::move(chunk), piece.size(), upload.slot, upload.offset + start, key);
+  if (packed.empty()) {
+    outbox_.add_upload(std::move(chunk), piece.size(), upload.slot, upload.offset + start, key);
+  } else {
+    traffic.spared_bytes += piece.size() - packed.size();
+    outbox_.add_packed_upload(std::move(chunk), packed.size(), piece.size(), upload.slot,
+                              upload.offset + start);
+  }
   flush();
   upload.queued_bytes += piece.size();
   unqueued_bytes_ -= piece.size();
@@ -151,6 +166,7 @@ Link::Reply Link::download(Slot slot, uint64_t offset, Target target, Site site)
     return Target{target.data + start, size};
   };
   const size_t pieces = std::max<size_t>(1, (target.size + kMaxReadBytes - 1) / kMaxReadBytes);
+  traffic.download_bytes += target.size;
   return *exchange(pieces, make, target.size >= kChunkBytes, site, Clock::time_point::max());
 }
 
@@ -162,18 +178,49 @@ Link::Promise Link::promise(std::string_view command) {
   return promise;
 }
 
-Link::Reply Link::await(const Promise& promise) {
+std::vector<Link::Promise> Link::download_later(Slot slot, uint64_t offset, Target target,
+                                                std::shared_ptr<char[]> buffer, Site site) {
+  Lock lock = lock_with_room();
+  finish_transfers(lock);
+  traffic.download_bytes += target.size;
+  const bool is_large = target.size >= kChunkBytes;
+  if (is_large) outbox_.seal();
+  std::vector<Promise> promises;
+  for (size_t start = 0; start < target.size; start += kMaxReadBytes) {
+    const size_t size = std::min(kMaxReadBytes, target.size - start);
+    const Promise& promise = promises.emplace_back(std::make_shared<Inbox::Request>());
+    promise->target = {target.data + start, size};
+    promise->buffer = buffer;
+    const Packer command = pack_command<Command::kRead>(slot, offset + start, size);
+    inbox_.expect(add_command(command.view(), site), promise);
+  }
+  if (is_large) flush();
+  return promises;
+}
+
+bool Link::has_come(const Promise& promise) {
+  Lock lock(mutex_, std::defer_lock);
+  if (!ended_) lock.lock();  // A forked child cannot.
+  return promise->reply.has_value();
+}
+
+Link::Reply Link::await(const Promise& promise, bool is_in_stream) {
   if (ended_ && promise->reply.has_value())
     return *promise->reply;  // A forked child cannot take the mutex.
   throw_if_ended();
-  const Site site = current_site();
+  const bool must_wait = !has_come(promise);
+  const Site site = must_wait ? current_site() : kUnknownSite;
   const auto started = Clock::now();
   Lock lock(mutex_);
-  if (promise->reply.has_value()) return *promise->reply;
-  flush();
-  wait_until(lock, Clock::time_point::max(), [&] { return promise->reply.has_value(); });
+  const bool is_new_wait = !is_in_stream || promise->command > last_in_stream_;
+  if (must_wait) {
+    batch_commands_ = kFirstBatchCommands;
+    flush();
+    wait_until(lock, Clock::time_point::max(), [&] { return promise->reply.has_value(); });
+  }
+  if (is_in_stream) last_in_stream_ = outbox_.last_command();
   lock.unlock();
-  count_wait(site, Clock::now() - started);
+  if (must_wait) count_wait(site, Clock::now() - started, is_new_wait);
   return *promise->reply;
 }
 
@@ -273,6 +320,7 @@ void Link::attach(int socket) {
   const Lock lock(mutex_);
   if (ended_ || socket_ >= 0) return static_cast<void>(::close(socket));
   socket_ = socket;
+  is_connected_ = true;
   write_some();
   wake_thread();
 }

@@ -10,7 +10,7 @@
 // device/session/reconnect.py, which either attaches a new socket or ends the link.
 #pragma once
 
-#include <c10/core/Storage.h>
+#include <ATen/core/Tensor.h>
 
 #include <atomic>
 #include <chrono>
@@ -24,6 +24,7 @@
 #include "link/outbox.h"
 #include "link/packer.h"
 #include "link/traffic.h"
+#include "link/uplink.h"
 #include "session/weights.h"
 
 namespace outboard {
@@ -44,7 +45,7 @@ class Link {
     Slot slot;
     uint64_t offset;
     std::string_view data;
-    c10::Storage owner;         // Of the data.
+    at::Tensor source;          // Of the data.
     const Fingerprints* cache;  // Null if the server's cache is not to be tried.
     size_t queued_bytes = 0, cached_bytes = 0;
   };
@@ -60,6 +61,9 @@ class Link {
   // a CPU server, whose kernels may need the core.
   std::atomic<bool> may_spin{false};
 
+  std::optional<bool> must_pack;  // RGPU_COMPRESS. It is set before the first upload.
+  bool packs() const { return must_pack.value_or(uplink_.is_slow()); }
+
   // These wait for room, and throw when the link has ended.
   void send(std::string_view command, Site site);
   // `command` announces the upload. If this throws, the slot is left with no value. Returns whether
@@ -71,15 +75,21 @@ class Link {
   // A request whose reply is not needed yet. A reply that has come stays readable after the link
   // ends.
   Promise promise(std::string_view command);
-  Reply await(const Promise& promise);
-
+  // Asks for bytes, with a promise for each piece. The link keeps `buffer` alive until they come.
+  std::vector<Promise> download_later(Slot slot, uint64_t offset, Target target,
+                                      std::shared_ptr<char[]> buffer, Site site);
+  // A part of a stream that was on its way when the part before it came costs no new round trip,
+  // and so counts as no new wait.
+  Reply await(const Promise& promise, bool is_in_stream = false);
+  bool has_come(const Promise& promise);
   // For destructors: these neither wait nor throw, and do nothing once the link has ended.
   void post(std::string_view command) noexcept;
   void post_free(Slot slot) noexcept;
 
   bool has_failures() const { return has_failures_; }
+  uint64_t failure_count() const { return failure_count_; }
+  bool is_connected() const { return is_connected_ && !ended_; }
   std::vector<Failure> take_failures();
-
   uint64_t budget_bytes() const { return budget_bytes_.load(std::memory_order_relaxed); }
   // Whether something was sent after the last request that was answered.
   bool has_unconfirmed_work();
@@ -148,10 +158,12 @@ class Link {
   std::atomic<uint64_t> unqueued_bytes_{0};  // Of the uploads in progress.
   Clock::duration shortest_wait_{};
   ServerTimes server_times_{};
-  uint64_t last_work_ = 0, last_answered_ = 0;  // Command numbers.
-
+  Uplink uplink_;
+  uint64_t last_work_ = 0, last_answered_ = 0, last_in_stream_ = 0;  // Command numbers.
   // Of the present connection.
+  std::atomic<bool> is_connected_{true};
   uint64_t sent_bytes_ = 0;
+  Clock::time_point last_received_;
   Clock::duration silence_{};
   uint64_t starved_at_bytes_ = 0;
   std::optional<Clock::duration> starved_for_;
@@ -171,6 +183,7 @@ class Link {
   Inbox inbox_;
   std::vector<Failure> failures_;
   std::atomic<bool> has_failures_{false};
+  std::atomic<uint64_t> failure_count_{0};
 };
 
 }  // namespace outboard

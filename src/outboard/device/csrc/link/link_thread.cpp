@@ -73,6 +73,7 @@ void Link::serve() {
 
 void Link::disconnect(const std::string& reason) {
   if (!closing_reason_.empty()) return end(closing_reason_);
+  is_connected_ = false;
   inbox_.restart();
   ::close(std::exchange(socket_, -1));
   outbox_.rewind();
@@ -115,6 +116,9 @@ void Link::read_some() {
   }
   traffic.bytes_in += count;
   silence_ = {};
+  const auto before = std::exchange(last_received_, Clock::now());
+  if (inbox_.is_inside_download())
+    traffic.download_ns += std::chrono::nanoseconds(last_received_ - before).count();
   if (direct.size) return handle(inbox_.count_direct_bytes(count));
   std::string_view data(buffer, count);
   while (!data.empty() && !ended_ && socket_ >= 0) handle(inbox_.feed(data));
@@ -133,6 +137,7 @@ void Link::handle(std::optional<Inbox::Frame> frame) {
       if (failures_.size() < kMaxUnreadFailures)
         failures_.push_back({std::move(body), outbox_.site_of(header.subject)});
       has_failures_ = true;
+      ++failure_count_;
       return;
     case FrameKind::kAck:
       if (!outbox_.acknowledge(header.subject))
@@ -140,6 +145,7 @@ void Link::handle(std::optional<Inbox::Frame> frame) {
       budget_bytes_ = header.offset;
       if (body.size() == sizeof server_times_)
         std::memcpy(&server_times_, body.data(), body.size());
+      uplink_.note(server_times_);
       return changed_.notify_all();
     case FrameKind::kHeartbeat:
       return check_heartbeat(header);

@@ -51,19 +51,26 @@ void Outbox::add_upload(Chunk chunk, size_t body_bytes, Slot slot, uint64_t offs
                         std::string_view key) {
   seal();
   const FrameKind kind = key.empty() ? FrameKind::kUpload : FrameKind::kKeep;
-  push({std::move(chunk), sizeof(FrameHeader) + body_bytes, 0, {}}, kind, slot, offset);
-  held_upload_bytes_ += body_bytes;
+  push({std::move(chunk), sizeof(FrameHeader) + body_bytes, 0, {}, body_bytes}, kind, slot, offset);
   if (key.empty()) return;
   const FrameHeader header{FrameKind::kCached, static_cast<uint32_t>(key.size()),
                            acknowledged_ + frames_.size(), slot, offset};
   frames_.back().brief.append(reinterpret_cast<const char*>(&header), sizeof header) += key;
 }
 
+void Outbox::add_packed_upload(Chunk chunk, size_t body_bytes, size_t data_bytes, Slot slot,
+                               uint64_t offset) {
+  seal();
+  push({std::move(chunk), sizeof(FrameHeader) + body_bytes, 0, {}, data_bytes},
+       FrameKind::kPackedUpload, slot, offset);
+}
+
 void Outbox::push(Frame frame, FrameKind kind, uint64_t subject, uint64_t offset) {
   const auto body_bytes = static_cast<uint32_t>(frame.size - sizeof(FrameHeader));
   const FrameHeader header{kind, body_bytes, acknowledged_ + frames_.size() + 1, subject, offset};
   std::memcpy(frame.bytes.get(), &header, sizeof header);
-  held_bytes_ += frame.size;
+  held_bytes_ += frame.held_bytes();
+  held_upload_bytes_ += frame.data_bytes;
   held_commands_ += frame.sites.size();
   frames_.push_back(std::move(frame));
 }
@@ -89,12 +96,11 @@ bool Outbox::acknowledge(uint64_t frame_number) {
   if (frame_number > acknowledged_ + frames_.size()) return false;
   for (; acknowledged_ < frame_number && sending_ > 0; ++acknowledged_, --sending_) {
     Frame& frame = frames_.front();
-    held_bytes_ -= frame.size;
+    held_bytes_ -= frame.held_bytes();
     held_commands_ -= frame.sites.size();
-    const size_t upload_bytes = frame.first_command == 0 ? frame.size - sizeof(FrameHeader) : 0;
-    held_upload_bytes_ -= upload_bytes;
-    uploaded_bytes_ += upload_bytes;
-    if (upload_bytes == kChunkBytes) spare_chunks_.push_back(std::move(frame.bytes));
+    held_upload_bytes_ -= frame.data_bytes;
+    uploaded_bytes_ += frame.data_bytes;
+    if (frame.data_bytes == kChunkBytes) spare_chunks_.push_back(std::move(frame.bytes));
     frames_.pop_front();
   }
   return true;

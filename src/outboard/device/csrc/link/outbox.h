@@ -29,7 +29,9 @@ class Outbox {
   Chunk take_chunk(size_t body_bytes);
   // With a key, only that is sent, unless the frame has to be sent again.
   void add_upload(Chunk chunk, size_t body_bytes, Slot slot, uint64_t offset, std::string_view key);
-
+  // The chunk holds `body_bytes`, which stand for `data_bytes`: see wire/packing.py.
+  void add_packed_upload(Chunk chunk, size_t body_bytes, size_t data_bytes, Slot slot,
+                         uint64_t offset);
   std::string_view unsent() const;
   void mark_sent(size_t bytes);
   // Starts again from the oldest frame held, for a new connection.
@@ -41,6 +43,7 @@ class Outbox {
   bool release_spare_memory() { return !std::exchange(spare_chunks_, {}).empty(); }
 
   Site site_of(uint64_t command) const;
+  uint64_t last_command() const { return last_command_; }
   size_t open_entries() const { return open_entries_; }
   size_t open_commands() const { return open_sites_.size(); }
   size_t open_bytes() const { return open_.size(); }
@@ -55,8 +58,10 @@ class Outbox {
     size_t size;
     uint64_t first_command;  // 0 for an upload.
     std::vector<Site> sites;
-    std::string brief{};  // A CACHED frame to send instead, if there is one.
+    size_t data_bytes = 0;  // Of an upload, before packing.
+    std::string brief{};    // A CACHED frame to send instead, if there is one.
 
+    size_t held_bytes() const { return data_bytes ? sizeof(FrameHeader) + data_bytes : size; }
     std::string_view wire() const {
       return brief.empty() ? std::string_view(bytes.get(), size) : brief;
     }

@@ -8,16 +8,17 @@ namespace outboard {
 namespace {
 
 // Guarded by process_mutex().
-auto& site_waits = *new std::map<Site, std::pair<uint64_t, std::chrono::duration<double>>>;
+auto& site_waits =
+    *new std::map<std::pair<Site, Site>, std::pair<uint64_t, std::chrono::duration<double>>>;
 
 }  // namespace
 
-void count_wait(Site site, std::chrono::nanoseconds duration) {
-  ++traffic.waits;
+void count_wait(Site site, std::chrono::nanoseconds duration, bool is_new) {
+  traffic.waits += is_new;
   traffic.wait_ns += duration.count();
   const std::lock_guard lock(process_mutex());
-  auto& [count, total] = site_waits[site];
-  ++count;
+  auto& [count, total] = site_waits[{site, library_site_under(site)}];
+  count += is_new;
   total += duration;
 }
 
@@ -26,8 +27,9 @@ py::list waits_by_site() {
   const auto copy = site_waits;
   lock.unlock();
   py::list found;
-  for (const auto& [site, waits] : copy)
-    found.append(py::make_tuple(describe_site(site), waits.first, waits.second.count()));
+  for (const auto& [sites, waits] : copy)
+    found.append(py::make_tuple(describe_site(sites.first), describe_site(sites.second),
+                                waits.first, waits.second.count()));
   return found;
 }
 

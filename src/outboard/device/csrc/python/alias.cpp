@@ -2,6 +2,7 @@
 // more. Tensors stay rgpu tensors. Only to code outside PyTorch do they report themselves as
 // CUDA's: PyTorch's own would take that as a reason to call CUDA.
 #include "python/alias.h"
+#include "python/builtins.h"
 
 #include <torch/csrc/Device.h>
 #include <torch/csrc/Generator.h>
@@ -155,15 +156,9 @@ void translate_constructor(py::handle type) {
                            call_translated<original, PyTypeObject>);
 }
 
-// The function keeps its identity, by which modes and Dynamo know it.
 template <PyCFunctionWithKeywords& original>
 void translate_builtin(py::handle function) {
-  TORCH_CHECK(PyCFunction_Check(function.ptr()), "Something else has replaced ", function);
-  PyMethodDef*& definition = reinterpret_cast<PyCFunctionObject*>(function.ptr())->m_ml;
-  definition = new PyMethodDef(*definition);
-  original = reinterpret_cast<PyCFunctionWithKeywords>(definition->ml_meth);
-  const PyCFunctionWithKeywords replacement = call_translated<original, PyObject>;
-  definition->ml_meth = reinterpret_cast<PyCFunction>(replacement);
+  original = replace_builtin(function, call_translated<original, PyObject>);
 }
 
 }  // namespace

@@ -1,6 +1,8 @@
 // The core as Python sees it. device/core.py describes each function.
 #include "aten/dispatch.h"
+#include "aten/values.h"
 #include "python/alias.h"
+#include "python/builtins.h"
 #include "runtime/events.h"
 #include "runtime/generator.h"
 #include "runtime/pinned.h"
@@ -59,6 +61,22 @@ MemoryWatch& memory_of(int index) {
   return session.memory(index);
 }
 
+void open_new_session(py::object state, Link& link, int devices, bool is_cuda, py::handle options) {
+  const auto flag = [&](const char* name) {
+    return options.attr(name).cast<std::optional<bool>>();
+  };
+  Session::open(
+      std::move(state), link, devices, is_cuda,
+      {*flag("is_blocking"), *flag("keeps_values"), *flag("has_lazy_reads"), flag("must_pack")});
+}
+
+py::object number_of(const Fetch& fetch) {
+  const std::optional<at::Scalar> scalar = fetch.scalar();
+  if (!scalar) return py::none();
+  if (scalar->isFloatingPoint()) return py::float_(scalar->toDouble());
+  return py::int_(scalar->toLong());
+}
+
 py::dict read_traffic() {
   py::dict counts;
   counts["messages"] = traffic.messages.load();
@@ -69,6 +87,9 @@ py::dict read_traffic() {
   counts["bytes_in"] = traffic.bytes_in.load();
   counts["upload_bytes"] = traffic.upload_bytes.load();
   counts["cached_bytes"] = traffic.cached_bytes.load();
+  counts["spared_bytes"] = traffic.spared_bytes.load();
+  counts["download_bytes"] = traffic.download_bytes.load();
+  counts["download_seconds"] = traffic.download_ns / 1e9;
   counts["wait_seconds"] = traffic.wait_ns / 1e9;
   counts["stall_seconds"] = traffic.stall_ns / 1e9;
   return counts;
@@ -100,7 +121,7 @@ PYBIND11_MODULE(outboard_core, module) {
       .def("last_work", &Link::last_work)
       .def("last_break", &Link::last_break)
       .def("take_failures", &take_failures);
-  module.def("open_session", &Session::open);
+  module.def("open_session", &open_new_session);
   module.def("session", [] { return Session::current().state(); });
   module.def("session_if_open", [] {
     const Session* session = Session::if_open();
@@ -126,6 +147,13 @@ PYBIND11_MODULE(outboard_core, module) {
   module.def("note_weight", &note_weight);
   module.def("note_new_parameter", &note_new_parameter);
   module.def("note_new_buffer", &note_new_buffer);
+  py::class_<Fetch>(module, "Fetch", py::module_local())
+      .def("has_come", &Fetch::has_come)
+      .def("number", &number_of)
+      .def("raise_failure", &Fetch::raise_failure);
+  module.def("fetch", &Fetch::start);
+  module.def("is_plainly_readable", &is_plainly_readable);
+  module.def("accept_lazy_numbers", &accept_lazy_numbers);
   module.def("waits_by_site", &waits_by_site);
   module.def("traffic", &read_traffic);
   module.def("settings_digest", &settings_digest);

@@ -57,6 +57,8 @@ Site site_of(PyFrameObject* frame, Code& code) {
   return code.sites[offset] = place->second;
 }
 
+thread_local std::pair<Site, Site> last_sites;  // The user's, and the library's.
+
 Site python_site() {
   if (!Py_IsInitialized() || !PyGILState_GetThisThreadState()) return kUnknownSite;
   const py::gil_scoped_acquire gil;
@@ -65,7 +67,8 @@ Site python_site() {
   while (held) {
     auto* frame = reinterpret_cast<PyFrameObject*>(held.ptr());
     const std::shared_ptr<Code>& code = code_of(frame);
-    if (code->owner == Owner::kUser) return site_of(frame, *std::shared_ptr<Code>(code));
+    if (code->owner == Owner::kUser)
+      return (last_sites = {site_of(frame, *std::shared_ptr<Code>(code)), fallback}).first;
     if (code->owner == Owner::kLibrary && fallback == kUnknownSite) {
       fallback = site_of(frame, *std::shared_ptr<Code>(code));
     }
@@ -129,6 +132,10 @@ Site current_site() {
   const Site site = python_site();
   remember_new_nodes(site);
   return site;
+}
+
+Site library_site_under(Site site) {
+  return last_sites.first == site ? last_sites.second : kUnknownSite;
 }
 
 std::tuple<py::object, int, bool> describe_site(Site site) {

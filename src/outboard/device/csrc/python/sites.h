@@ -18,6 +18,9 @@ Owner caller(bool past_framework);
 // Takes the GIL briefly, so call it before locking anything.
 Site current_site();
 
+// The line in a library through which this thread's last current_site() came, if that gave `site`.
+Site library_site_under(Site site);
+
 // Returns the file, the line (0 if unknown), and whether this was the backward of that line.
 // The caller holds the GIL.
 std::tuple<py::object, int, bool> describe_site(Site site);

@@ -8,29 +8,28 @@
 #include <ATen/ops/is_pinned_native.h>
 #include <c10/core/impl/alloc_cpu.h>
 
-#include <unordered_set>
+#include <unordered_map>
 
 #include "aten/dispatch.h"
 
 namespace outboard {
 namespace {
 
-auto& pinned_blocks = *new std::unordered_set<const void*>;  // Guarded by process_mutex().
+// Guarded by process_mutex().
+auto& pinned_blocks = *new std::unordered_map<const void*, std::shared_ptr<char[]>>;
 
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size_bytes) override {
     void* data = c10::alloc_cpu(size_bytes);
     const std::lock_guard lock(process_mutex());
-    if (data) pinned_blocks.insert(data);
+    if (data) pinned_blocks[data].reset(static_cast<char*>(data), c10::free_cpu);
     return {data, data, release, c10::Device(c10::kCPU)};
   }
 
   static void release(void* data) {
-    {
-      const std::lock_guard lock(process_mutex());
-      pinned_blocks.erase(data);
-    }
-    c10::free_cpu(data);
+    std::unique_lock lock(process_mutex());
+    const auto block = pinned_blocks.extract(data);
+    lock.unlock();
   }
 
   void copy_data(void* target, const void* source, size_t count) const override {
@@ -81,9 +80,10 @@ c10::Allocator* pinned_allocator() {
   return allocator;
 }
 
-bool is_pinned(const void* data) {
+std::shared_ptr<char[]> pinned_block(const void* data) {
   const std::lock_guard lock(process_mutex());
-  return pinned_blocks.count(data) > 0;
+  const auto found = pinned_blocks.find(data);
+  return found == pinned_blocks.end() ? nullptr : found->second;
 }
 
 // PyTorch's own factories prefer this machine's GPU, if it has one. That would open a context on

@@ -7,7 +7,9 @@
 namespace outboard {
 
 c10::Allocator* pinned_allocator();
-bool is_pinned(const void* data);
+// The block that starts here, or null. A share of it outlives its tensor, for a copy on its way.
+std::shared_ptr<char[]> pinned_block(const void* data);
+inline bool is_pinned(const void* data) { return pinned_block(data) != nullptr; }
 void register_pinned_factories();
 
 }  // namespace outboard

@@ -70,6 +70,7 @@ void Capture::join(c10::Stream stream) {
 
 void Capture::use(Remote& remote) {
   if (remote.device != device) throw_not_capturable("Work on a second GPU");
+  remote.is_volatile = true;
   const std::lock_guard lock(process_mutex());
   if (!remote.capture && kept_resizes_.emplace(&remote, remote.resizes).second) ++remote.owners;
 }
@@ -94,6 +95,7 @@ void Capture::add(std::string_view entry, Site site, std::shared_ptr<const Plan>
 void Capture::adopt(Remote& remote) {
   if (!is_open_) return;
   remote.capture = this;
+  remote.is_volatile = true;
   remote.slot += kScratchSlots;
   made_.insert(&remote);
 }

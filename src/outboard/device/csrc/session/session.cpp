@@ -12,6 +12,8 @@
 namespace outboard {
 namespace {
 
+constexpr size_t kMaxCopyingBytes = 256 << 20;  // The server holds each copy until it has come.
+
 std::atomic<Session*> open_session{nullptr};
 std::atomic<bool> must_fail{false}, has_opened{false};
 
@@ -50,8 +52,9 @@ Session& Session::current() {
 
 Session* Session::if_open() { return open_session; }
 
-Session::Session(Link& link, int devices, bool is_cuda, bool is_blocking)
-    : is_cuda(is_cuda), server_{link}, is_blocking_(is_blocking) {
+Session::Session(Link& link, int devices, bool is_cuda, Options options)
+    : is_cuda(is_cuda), options(options), server_{link} {
+  link.must_pack = options.must_pack;
   link.may_spin = is_cuda;
   for (int index = 0; index < std::min(devices, kMaxDevices); ++index)
     memory_.emplace_back(*this, index);
@@ -59,8 +62,8 @@ Session::Session(Link& link, int devices, bool is_cuda, bool is_blocking)
 
 bool Session::has_ever_opened() { return has_opened; }
 
-void Session::open(py::object state, Link& link, int devices, bool is_cuda, bool is_blocking) {
-  auto* session = new Session(link, devices, is_cuda, is_blocking);
+void Session::open(py::object state, Link& link, int devices, bool is_cuda, Options options) {
+  auto* session = new Session(link, devices, is_cuda, options);
   session->state_ = state.release();
   for (int index = 0; index < session->device_count(); ++index)
     generator_id(default_generator(index), *session);  // Passes on a seed that was set earlier.
@@ -88,7 +91,7 @@ void Session::send(const Packer& command, Site site) {
 }
 
 void Session::settle() {
-  if (is_blocking_) synchronize();
+  if (options.is_blocking) synchronize();
 }
 
 std::string Session::request(std::string_view command) {
@@ -100,11 +103,56 @@ void Session::download(Slot slot, uint64_t offset, Link::Target target) {
   checked(link().download(slot, offset, target, current_site()));
 }
 
-std::string Session::checked(Link::Reply reply) {
-  if (reply.failed || link().has_failures()) {
-    const py::gil_scoped_acquire gil;
-    call_python("raise_failure", to_bytes(reply.body));
+void Session::download_later(Slot slot, uint64_t offset, Link::Target target,
+                             std::shared_ptr<char[]> block) {
+  while (finish_copy(/*may_wait=*/copying_bytes_ > kMaxCopyingBytes)) continue;
+  auto pieces = link().download_later(slot, offset, target, std::move(block), current_site());
+  const std::lock_guard lock(process_mutex());
+  copies_.push_back(std::make_shared<Copy>(Copy{std::move(pieces), target}));
+  copying_bytes_ += target.size;
+}
+
+bool Session::finish_copy(bool may_wait) {
+  if (copying_bytes_ == 0) return false;
+  std::unique_lock lock(process_mutex());
+  if (copies_.empty()) return false;
+  const std::shared_ptr<Copy> copy = copies_.front();
+  lock.unlock();
+  if (!may_wait && !link().has_come(copy->pieces.back())) return false;
+  link().await(copy->pieces.back(), /*is_in_stream=*/true);
+  lock.lock();
+  if (copies_.empty() || copies_.front() != copy) return true;
+  copies_.pop_front();
+  copying_bytes_ -= copy->target.size;
+  lock.unlock();
+  for (const Link::Promise& piece : copy->pieces) {
+    if (piece->reply->failed) raise_failure(*piece->reply);
   }
+  return true;
+}
+
+void Session::finish_copies() {
+  while (finish_copy(/*may_wait=*/true)) continue;
+}
+
+bool Session::is_copying(std::optional<std::string_view> bytes) {
+  while (finish_copy(/*may_wait=*/false)) continue;
+  if (copying_bytes_ == 0) return false;
+  const std::lock_guard lock(process_mutex());
+  return std::any_of(copies_.begin(), copies_.end(), [&](const std::shared_ptr<Copy>& copy) {
+    const auto [start, size] = copy->target;
+    return !bytes || (bytes->data() < start + size && start < bytes->data() + bytes->size());
+  });
+}
+
+void Session::raise_failure(const Link::Reply& reply) {
+  const py::gil_scoped_acquire gil;
+  call_python("raise_failure", to_bytes(reply.body));
+}
+
+std::string Session::checked(Link::Reply reply) {
+  if (reply.failed || link().has_failures()) raise_failure(reply);
+  while (finish_copy(/*may_wait=*/false)) continue;
   return std::move(reply.body);
 }
 

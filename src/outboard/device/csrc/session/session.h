@@ -16,6 +16,10 @@ namespace outboard {
 
 class Capture;
 
+struct Options {  // From outboard/settings.py.
+  bool is_blocking, keeps_values, has_lazy_reads;
+  std::optional<bool> must_pack;
+};
 // A session is never destroyed, so storages and generators can point at theirs without counting.
 class Session {
  public:
@@ -24,7 +28,7 @@ class Session {
   static Session* if_open();
   static bool has_ever_opened();
   // These three need the GIL. `state` is the session's half in Python: see device/session.
-  static void open(py::object state, Link& link, int devices, bool is_cuda, bool is_blocking);
+  static void open(py::object state, Link& link, int devices, bool is_cuda, Options options);
   // Lets the next use open a new session. The caller has ended the open session's link.
   static void abandon();
   py::handle state() const { return state_; }
@@ -50,10 +54,20 @@ class Session {
   void synchronize();
   std::string await(const Link::Promise& promise);
 
+  // A copy into pinned memory that nobody waits for. Replies come in order, so any later wait
+  // completes it.
+  void download_later(Slot slot, uint64_t offset, Link::Target target,
+                      std::shared_ptr<char[]> block);
+  // Waits for those copies, and throws if one has failed.
+  void finish_copies();
+  // Whether one is still on its way. With bytes, only a copy into those counts.
+  bool is_copying(std::optional<std::string_view> bytes = std::nullopt);
+
   // Makes the server's settings those that this digest stands for.
   void configure(uint64_t settings_digest);
 
   const bool is_cuda;
+  const Options options;
   std::atomic<bool> is_capturing{false};
   std::atomic<int> loading_calls{0};  // How many calls still count as loading: see weights.h.
   // Guarded by process_mutex().
@@ -68,15 +82,23 @@ class Session {
     std::atomic<const Fingerprints*> cache{nullptr};
   };
 
-  Session(Link& link, int devices, bool is_cuda, bool is_blocking);
+  Session(Link& link, int devices, bool is_cuda, Options options);
+
+  struct Copy {
+    std::vector<Link::Promise> pieces;
+    Link::Target target;
+  };
 
   std::string checked(Link::Reply reply);
-
+  void raise_failure(const Link::Reply& reply);
+  // Takes the oldest copy off the list, and returns whether it did.
+  bool finish_copy(bool may_wait);
   Server server_;
   py::handle state_;  // Owned until the session is abandoned.
   PlanCache plans_;
   std::deque<MemoryWatch> memory_;
-  const bool is_blocking_;
+  std::deque<std::shared_ptr<Copy>> copies_;  // Guarded by process_mutex().
+  std::atomic<size_t> copying_bytes_{0};
 };
 
 // Guards the small tables that a forked child goes on using. It is held across a fork.

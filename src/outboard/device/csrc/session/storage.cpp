@@ -211,7 +211,7 @@ void resize_storage(const c10::Storage& storage, size_t size_bytes) {
       memory.before_allocating("Resizing a tensor", size_bytes, size_bytes);
     remote.session.send(command);
   }
-  ++remote.resizes, ++all_resizes;
+  ++remote.resizes, ++remote.writes, ++all_resizes;
   count_bytes(remote, -static_cast<int64_t>(remote.size_bytes));
   count_bytes(remote, size_bytes);
   remote.size_bytes = size_bytes;

@@ -8,13 +8,20 @@
 
 namespace outboard {
 
+struct Value;
+
 struct Remote {
   Session& session;
   Slot slot;
   size_t size_bytes;
   c10::DeviceIndex device;
   std::atomic<State> state{State::kNone};
+  // These three, and `value`, are for aten/values.h.
+  std::atomic<uint64_t> writes{0};       // Counted once each has been queued.
+  std::atomic<bool> is_volatile{false};  // A CUDA graph or a custom kernel may write it unseen.
+  std::optional<c10::weak_intrusive_ptr<c10::StorageImpl>> source;  // Set only as it is made.
   // The rest is guarded by process_mutex().
+  std::weak_ptr<const Value> value;
   uint32_t owners = 1;  // Its storage, and each CUDA graph that uses it.
   uint32_t resizes = 0;
   Capture* capture = nullptr;  // The open capture that made this storage, in a scratch slot.

@@ -1,6 +1,7 @@
 """A TCP relay that can delay, cut and go silent. "up" is from the client to the server."""
 
 import contextlib
+import math
 import queue
 import socket
 import struct
@@ -22,6 +23,7 @@ class Proxy:
     def __init__(self, server_port):
         self.server_port = server_port  # None is an outage: new connections are closed.
         self.delay_seconds = 0
+        self.bytes_per_second = math.inf
         self.connections = self.traps_sprung = 0
         self.swallowed = {"up": bytearray(), "down": bytearray()}
         self._pairs, self._silenced, self._trap = [], set(), None
@@ -79,7 +81,7 @@ class Proxy:
 
     def _deliver(self, pair, way, sink, on_the_way):
         for due, data in iter(on_the_way.get, None):
-            time.sleep(max(due - time.monotonic(), 0))
+            time.sleep(max(due - time.monotonic(), 0) + len(data) / self.bytes_per_second)
             trap = self._trap
             with contextlib.suppress(OSError):
                 if trap and trap[0] == way and pair in self._pairs:

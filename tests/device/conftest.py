@@ -50,3 +50,13 @@ def own_server(connect):
     with rig.serving() as server:
         connect(server.address)
         yield server
+
+
+@pytest.fixture(scope="module")
+def every_read_asks(server):
+    """For a file that checks the server's own bytes, which a kept value would hide."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RGPU_KEEP_VALUES", "0")
+        rgpu.reset()
+        yield
+        rgpu.reset()

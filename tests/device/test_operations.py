@@ -11,6 +11,8 @@ import operator_database as database
 import rig
 from operator_database import Outcome
 
+pytestmark = pytest.mark.usefixtures("every_read_asks")
+
 NAMES = database.chosen()
 # These return uninitialised memory, or draw their numbers another way on any device but the CPU.
 SHAPE_ONLY = ("empty", "resize", *(("dropout", "attention") if rig.NATIVE == "cpu" else ()))

@@ -12,13 +12,18 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from outboard.device.api.lazy_numbers import lazy_number
+from outboard.device.core import core
+
 VIEWS = [
     *(torch.t, torch.flatten, torch.detach, torch.clone, torch.Tensor.contiguous),
     *(lambda x: x[1:], lambda x: x[..., ::2], lambda x: x[..., :-1], lambda x: x.flip(0)),
     *(lambda x: x[x % 2 == 0], lambda x: torch.cat([x, x])[:6], lambda x: x.cumsum(0)),
+    *(lambda x: x.data, lambda x: (x > 1).long(), lambda x: x * 2 - 1, lambda x: x.sum(0, True)),
 ]
 UPDATES = [
     *(lambda x, n: x.add_(n), lambda x, n: x.mul_(n), lambda x, n: x.fill_(n)),
+    *(lambda x, n: x.data.sub_(n), lambda x, n: x[:1].data.fill_(n)),
     lambda x, n: x.masked_fill_(x > n, 0),
     lambda x, n: x.copy_(torch.arange(x.numel()).view(x.shape) + n),
     lambda x, n: torch.add(x.flip(0), n, out=x),
@@ -27,7 +32,10 @@ UPDATES = [
 
 
 @pytest.mark.values
-def test_random_programs_agree_with_the_cpu(proxy):
+@pytest.mark.parametrize("is_on", [0, 1], ids=["nothing kept or packed", "kept and packed"])
+def test_random_programs_agree_with_the_cpu(proxy, connect, is_on):
+    connect(proxy.address, RGPU_KEEP_VALUES=is_on, RGPU_COMPRESS=is_on, RGPU_LAZY_READS=is_on)
+
     class Program(RuleBasedStateMachine):
         """Each value is a pair: the tensor on the CPU, and on the device. Integers stay exact."""
 
@@ -35,7 +43,7 @@ def test_random_programs_agree_with_the_cpu(proxy):
 
         def __init__(self):
             super().__init__()
-            self.live = {}
+            self.live, self.later = {}, []
 
         def keep(self, pair):
             name = object()
@@ -70,6 +78,13 @@ def test_random_programs_agree_with_the_cpu(proxy):
             here, there = self.live[name]
             assert torch.equal(there.cpu(), here)
 
+        @rule(name=pairs)
+        def read_later(self, name):
+            here, there = self.live[name]
+            self.later.append((here.clone(), there.to("cpu", non_blocking=True)))
+            if fetch := core.fetch(there.sum()):
+                self.later.append((here.sum(), lazy_number(fetch, is_float=False) + 0))
+
         @rule(way=st.sampled_from(["up", "down"]), size_bytes=st.integers(0, 400))
         def cut(self, way, size_bytes):
             proxy.after(way, size_bytes, proxy.cut)
@@ -77,6 +92,9 @@ def test_random_programs_agree_with_the_cpu(proxy):
         def teardown(self):
             for name in self.live:
                 self.read(name)
+            torch.rgpu.synchronize()
+            for here, later in self.later:
+                assert (here == later).all()
 
-    run_state_machine_as_test(Program, settings=settings(max_examples=150, stateful_step_count=40))
-    assert proxy.traps_sprung > 50
+    run_state_machine_as_test(Program, settings=settings(max_examples=80, stateful_step_count=40))
+    assert proxy.traps_sprung > 25

@@ -16,6 +16,8 @@ import rig
 from outboard.device.core import core
 from outboard.wire.frames import HEADER, Kind
 
+pytestmark = pytest.mark.usefixtures("every_read_asks")
+
 
 def pattern(megabytes, device="cpu"):
     """Data in which a lost, repeated or moved piece shows."""

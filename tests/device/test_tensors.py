@@ -10,6 +10,8 @@ from torch import nn
 import rig
 from rig import counting, holds
 
+pytestmark = pytest.mark.usefixtures("every_read_asks")
+
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64),

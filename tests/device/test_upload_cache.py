@@ -13,6 +13,8 @@ from outboard.server.memory import upload_cache
 from outboard.wire.caching import key_of
 from proxy import Proxy
 
+pytestmark = pytest.mark.usefixtures("every_read_asks")
+
 MEGABYTE = 1 << 20
 
 

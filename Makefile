@@ -20,8 +20,8 @@ WHEELS ?= wheels
 WHEELS_PYTHON ?= 3.12
 
 .PHONY: demo test test-stand-in test-full sweep-cpu sweep-stand-in test-oldest test-gpu \
-	test-libraries wheels lint docs mispredicted benchmark on-stand-in benchmark-host
-
+	test-libraries wheels lint docs mispredicted benchmark on-stand-in benchmark-host \
+	benchmark-ordinary
 demo: $(VENV)/.installed
 	$(BIN)/outboard run --local examples/train_gpt.py
 
@@ -60,7 +60,7 @@ wheels: $(VENV)/.installed
 	$(BIN)/python -m pip download --dest '$(WHEELS)' --only-binary=:all: \
 		--python-version $(WHEELS_PYTHON) $(patsubst %,--platform manylinux_2_%_x86_64,17 27 28) \
 		detect-secrets filelock google-re2 msgspec nvidia-ml-py packaging platformdirs psutil \
-		pyelftools rich typer webencodings expecttest hypothesis pytest
+		pyelftools rich typer webencodings zstandard expecttest hypothesis pytest
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -81,9 +81,14 @@ benchmark: $(VENV)/.installed-dev $(PEER)/.installed
 	$(BIN)/python -m pip install --quiet transformers matplotlib
 	failed=0; \
 	$(MAKE) benchmark-host || failed=1; \
+	$(MAKE) benchmark-ordinary || failed=1; \
 	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python --chart docs/link.svg || failed=1; \
 	for name in busy ranks leases shim; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
 	exit $$failed
+
+benchmark-ordinary: $(SECOND)/.installed-libraries
+	$(SECOND)/bin/python -m pip install --quiet matplotlib scikit-image
+	$(SECOND)/bin/python benchmarks/ordinary.py --chart docs/ordinary.svg
 
 benchmark-host: $(VENV)/.installed-dev
 	$(MAKE) on-stand-in ARGS=benchmarks/host.py

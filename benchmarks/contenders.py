@@ -85,13 +85,15 @@ def start(
     device: str,
     relayed: bool = False,
     under: dict[str, list[str]] | None = None,
+    script: str = "worker.py",
+    variables: dict[str, str] | None = None,
 ) -> Iterator[Contender]:
     """Start a client, and unless the name is "native", the server of the same environment.
 
     The client named "alias" says cuda, and runs under `outboard run`. `under` has a command to put
     before the "client" and the "server".
     """
-    env = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"}
+    env = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"} | (variables or {})
     env.pop("RGPU_OPSERVER", None)
     under = under or {"client": [], "server": []}
     with contextlib.ExitStack() as stack:
@@ -119,7 +121,7 @@ def start(
             command = [sys.executable, str(Path(__file__).with_name("relay.py")), str(port)]
             relay = stack.enter_context(_running(command, env, **pipes))
             env["RGPU_OPSERVER"] = relay.stdout.readline().strip()
-        worker = [*under["client"], python, str(Path(__file__).with_name("worker.py"))]
+        worker = [*under["client"], python, str(Path(__file__).with_name(script))]
         command = [*worker, "rgpu" if server else device]
         if name == "alias":
             run = [python, "-m", "outboard", "run", "--server", env["RGPU_OPSERVER"]]

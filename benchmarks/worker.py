@@ -72,8 +72,7 @@ class Worker:
         return {"upload": middle - start, "download": end - middle}
 
 
-def main() -> None:
-    worker = Worker(sys.argv[1])
+def serve(worker: object) -> None:
     for line in sys.stdin:
         method, *arguments = json.loads(line)
         try:
@@ -84,4 +83,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    serve(Worker(sys.argv[1]))

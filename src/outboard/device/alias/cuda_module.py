@@ -65,6 +65,12 @@ def _refuse_in(module: Any, names: Any, prefix: str = "") -> None:
             put(refusal)
 
 
+def _public_names(module: Any) -> set[str]:
+    """In torch 2.11, `green_contexts` has no `__all__`."""
+    own = (n for n, v in vars(module).items() if getattr(v, "__module__", "") == module.__name__)
+    return set(getattr(module, "__all__", None) or (n for n in own if not n.startswith("_")))
+
+
 def _refuse_the_rest(answered: set[str]) -> None:
     """So a name that a later PyTorch adds cannot reach a driver that is not there."""
     known = answered | _LEFT_ALONE
@@ -73,7 +79,7 @@ def _refuse_the_rest(answered: set[str]) -> None:
         _refuse_in(home, [name for name in names if name not in known])
     for name in _REFUSED_MODULES:
         if module := getattr(torch.cuda, name, None):
-            _refuse_in(module, set(module.__all__) - {"is_available"}, f"{name}.")
+            _refuse_in(module, _public_names(module) - {"is_available"}, f"{name}.")
     # Libraries make these as they are imported.
     replace(
         "torch.cuda.jiterator:_JittedFunction.__call__", functools.partial(_refuse, "jiterator")

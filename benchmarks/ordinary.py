@@ -92,7 +92,7 @@ def draw(measured: dict[str, Samples], file: str, device: str) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", help="cuda or cpu; the default is cuda if there is one")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", metavar="FILE.svg", help="where to draw the times")
     options, targets = parser.parse_args(), Targets()
     probe = [sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"]

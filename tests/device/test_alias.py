@@ -24,6 +24,7 @@ def run(server):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("suite", "flags"),
     [

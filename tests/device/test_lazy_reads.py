@@ -36,6 +36,7 @@ def test_reads_are_not_lazy_unasked():
     assert added["waits"] == 2
 
 
+@pytest.mark.slow
 def test_the_option_of_run_reaches_the_program(server):
     source = "import torch; print(type(torch.ones(1, device='cuda').item()).__name__)"
     run = [*rig.OUTBOARD, "run", "--lazy-reads", "--server", server.address]

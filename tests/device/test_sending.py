@@ -2,6 +2,8 @@
 
 import sys
 
+import pytest
+
 import rig
 
 PROGRAM = """
@@ -44,6 +46,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_no_way_of_sending_leaves_anyone_waiting(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     done = rig.run([sys.executable, tmp_path / "program.py"], patience=rig.PATIENCE)

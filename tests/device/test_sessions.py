@@ -194,6 +194,7 @@ RECIPE = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.values
 def test_the_manuals_recipe_restores_a_compiled_model(own_server, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -80,6 +80,7 @@ def test_run_reports_on_a_program_that_reads_over_a_slow_link(server, tmp_path):
     assert float(done.stderr.partition("Round trip")[2].split()[0]) >= 20
 
 
+@pytest.mark.slow
 def test_a_run_that_the_link_bounds_says_so_once_and_a_nearby_one_does_not(server):
     source = """
         import time, torch, rgpu
@@ -96,6 +97,7 @@ def test_a_run_that_the_link_bounds_says_so_once_and_a_nearby_one_does_not(serve
     assert "The link takes" not in rig.python(source).stderr
 
 
+@pytest.mark.slow
 def test_a_long_upload_shows_a_bar_with_the_whole_models_size_on_a_terminal(server):
     source = """if True:
         import torch, rgpu

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -20,6 +21,7 @@ JUDGED_MS, DELAY_TARGET, BYTES_TARGET, START_UP_TARGET_SECONDS = 50, 1.05, 16, 2
 # A sample ends with one wait, which must be a small part of it.
 STEPS = {"native": 100, "outboard": 16 * STEPS_PER_READ, PEER: STEPS_PER_READ}
 MAX_ROUNDS, PEER_ROUNDS = 5, 1  # A sample takes outboard 4 s, and the peer 10.
+PROJECT_FILES = 10_000
 NAMES = ("tiny-gpt", "tiny-gpt-batches")
 
 
@@ -116,21 +118,45 @@ def start_up(targets: Targets, options: argparse.Namespace) -> None:
         script = Path(folder, "first.py")
         script.write_text("print(flush=True)")
         bare = ["ssh", "-p", *host.flags()[1:], "127.0.0.1", "true"]
-        pairs = [
-            (_seconds_to_a_line(bare), _seconds_to_a_line(host.run_command(script)))
-            for _ in range(options.rounds)
-        ]
-    extra = [ours - bare for bare, ours in pairs]
-    is_met = statistics.median(extra) < START_UP_TARGET_SECONDS
-    verdict = targets.judge("start-up", f"< {START_UP_TARGET_SECONDS}", is_met)
-    head = ("`ssh HOST true`, s", "`outboard run --host` to the script's first line, s")
+        project = _make_project(Path(folder, "project"))
+        on_host = host.run_command("--on-host", "first.py")
+        variables = os.environ | {"XDG_DATA_HOME": folder}
+        rows: dict[str, list[tuple[float, float]]] = {"--host": [], "--on-host": []}
+        for number in range(-1, options.rounds):  # The first sends the whole project.
+            (project / "first.py").write_text(f"print({number}, flush=True)")
+            for name, command in zip(rows, (host.run_command(script), on_host), strict=True):
+                pair = _seconds_to_a_line(bare), _seconds_to_a_line(command, project, variables)
+                rows[name] += [pair] if number >= 0 else []
+    head = ("`outboard run`", "`ssh HOST true`, s", "To the script's first line, s")
     print_row(*head, "Difference, s", "Target", is_head=True)
-    print_row(*map(spread, zip(*pairs, strict=True)), spread(extra), verdict)
+    for name, pairs in rows.items():
+        extra = [ours - bare for bare, ours in pairs]
+        is_met = statistics.median(extra) < START_UP_TARGET_SECONDS
+        verdict = targets.judge(f"start-up, {name}", f"< {START_UP_TARGET_SECONDS}", is_met)
+        print_row(f"`{name}`", *map(spread, zip(*pairs, strict=True)), spread(extra), verdict)
 
 
-def _seconds_to_a_line(command: list[str]) -> float:
+def _make_project(root: Path) -> Path:
+    for number in range(PROJECT_FILES):
+        (file := root / f"package{number % 100}/module{number}.py").parent.mkdir(0o700, True, True)
+        file.write_text(f"VALUE = {number}\n" * 100)
+    for words in (["init", "--quiet"], ["add", "."]):
+        subprocess.run(["git", *words], cwd=root, check=True)
+    return root
+
+
+def _seconds_to_a_line(
+    command: list[str], folder: Path | None = None, variables: dict[str, str] | None = None
+) -> float:
     started = time.perf_counter()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+    ) as process:
         process.stdout.readline()
         seconds = time.perf_counter() - started
     if process.returncode != 0:

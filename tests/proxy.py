@@ -26,6 +26,7 @@ class Proxy:
         self.bytes_per_second = math.inf
         self.connections = self.traps_sprung = 0
         self.swallowed = {"up": bytearray(), "down": bytearray()}
+        self.passed = {"up": 0, "down": 0}
         self._pairs, self._silenced, self._trap = [], set(), None
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self._listener.getsockname()[1]}"
@@ -83,6 +84,7 @@ class Proxy:
         for due, data in iter(on_the_way.get, None):
             time.sleep(max(due - time.monotonic(), 0) + len(data) / self.bytes_per_second)
             trap = self._trap
+            self.passed[way] += len(data)
             with contextlib.suppress(OSError):
                 if trap and trap[0] == way and pair in self._pairs:
                     if trap[1] < len(data):

@@ -220,3 +220,8 @@ def counting():
     yield added
     after = rgpu.stats()
     added.update({name: after[name] - before[name] for name in after if name != "verdict"})
+
+
+def cache_home():
+    """Where the core is built already. A test host that must import rgpu borrows it."""
+    return os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"

@@ -28,6 +28,11 @@ class Host:
         options = [word for option in self.options for word in ("-o", option)]
         return ["--ssh-port", str(port or self.port), "-i", str(self.folder / key), *options]
 
+    def trust(self, port):
+        """Know this host's key at the port of a relay too."""
+        with (self.folder / "known_hosts").open("a") as known:
+            known.write(f"[127.0.0.1]:{port} {(self.folder / 'host.pub').read_text()}")
+
     def on_login(self, lines):
         """Run these lines of shell at each login, as a profile would."""
         (self.folder / "profile").write_text(lines)

@@ -3,6 +3,7 @@
 import re
 from typing import NoReturn
 
+ON_HOST = "`outboard run --on-host` runs the whole program beside the GPU."
 _CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 

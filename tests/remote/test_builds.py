@@ -1,5 +1,6 @@
 import pytest
 
+from outboard.diagnose.doctor.frameworks import runs_on
 from outboard.errors import CannotDeploy
 from outboard.remote.builds import choose_build
 
@@ -39,3 +40,12 @@ def test_the_build_fits_the_driver_and_the_cards(release, driver, cards, tag):
 def test_no_build_is_an_error_that_says_why(release, driver, cards, words):
     with pytest.raises(CannotDeploy, match=words):
         choose_build(release, driver, cards)
+
+
+def test_an_arm_host_has_builds_of_its_own():
+    assert choose_build("2.14", "580.65", [90], "aarch64").tag == "cu130"
+    assert choose_build("2.14", "595.1", [87], "aarch64").tag == "cu132"
+    for cards, machine in (([87], "aarch64"), ([75], "aarch64"), ([70], "ppc64le")):
+        with pytest.raises(CannotDeploy, match=machine):
+            choose_build("2.13", "580.65", cards, machine)
+    assert not runs_on(["sm_80"], 87, "12.6") and runs_on(["sm_80"], 87, "13.2")

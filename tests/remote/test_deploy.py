@@ -44,7 +44,10 @@ def test_a_bare_host_is_deployed_to_after_an_interruption_then_looked_after(host
     with psutil.Popen(host.deploy_command("--device", "cpu"), stderr=subprocess.PIPE) as first:
         assert any(b"torch" in line and b"Installing" not in line for line in first.stderr)
         first.kill()
-    done = host.deploy("--device", "cpu")
+    bare = host.folder / "bare"  # A Python that is named, and has no torch, makes the environment.
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", bare], check=True)
+    done = host.deploy("--device", "cpu", "--remote-python", bare / "bin/python")
+    assert not list(bare.rglob("torch"))
     assert rig.output_of(done).startswith("LISTENING unix:/")
     assert (
         "from the host's own pip index" in done.stderr and "Successfully installed" in done.stderr
@@ -137,21 +140,12 @@ def test_what_a_host_lacks_is_named_before_any_download(host):
     assert_dead(host.deploy(), "no working NVIDIA driver", "NVIDIA-SMI has failed", "--device cpu")
     fake(host, "nvidia-smi", "case $1 in *driver*) echo 470.57.02;; *) echo 8.0;; esac")
     assert_dead(host.deploy(), "too old: it is 470.57.02", "525" if HAS_CUDA_12 else "580")
-    fake(host, "old", "[ $1 = -V ] && echo Python 3.8.10")
+    fake(host, "old", "echo '[[3, 8, 10], [], {}]'")
     assert_dead(host.deploy("--remote-python", "old"), "3.11 or later", "too old: Python 3.8.10")
     assert_dead(host.deploy("--remote-python", "/no/python"), "/no/python does not run")
-    bare = ("--device", "cpu", "--remote-python", host.folder / "bare/bin/python")
-    subprocess.run(
-        [sys.executable, "-m", "venv", "--without-pip", host.folder / "bare"], check=True
-    )
-    assert_dead(host.deploy(*bare), "has no torch")
-    for change, words in [
-        ("sys.modules.update(ensurepip=None)", "has no venv"),
-        ("shutil.disk_usage = lambda _: types.SimpleNamespace(free=10**9)", "too little disk"),
-    ]:
-        prefix = f"import shutil, sys, types; {change}"
-        fake(host, "python3", f'exec {sys._base_executable} -I -c "{prefix}; $3"')
-        assert_dead(host.deploy("--device", "cpu"), words)
+    prefix = "import shutil, types; shutil.disk_usage = lambda _: types.SimpleNamespace(free=10**9)"
+    fake(host, "python3", f'exec {sys._base_executable} -I -c "{prefix}; $3"')
+    assert_dead(host.deploy("--device", "cpu"), "too little disk")
     assert not list(host.home.rglob("environments"))
 
 

@@ -217,3 +217,43 @@ def test_a_password_is_asked_once_for_deploying_and_running(tmp_path):
         )
     assert rig.output_of(done) == "2.0" and "Starting the server" in done.stderr
     assert (tmp_path / "asked").read_text().count("password") == 1
+
+
+def test_sessions_are_shown_and_ended_one_at_a_time(deployed, tmp_path):
+    (script := tmp_path / "my train.py").write_text(textwrap.dedent(TRAIN))
+    other = start(deployed, TRAIN)
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command, variables = deployed.run_command(script, "a-secret"), rig.environment(RGPU_TOKEN=None)
+    named = psutil.Popen(command, env=variables, text=True, **pipes)
+    assert named.stdout.readline()
+    (client,) = (c for c in status(deployed)[0]["clients"] if c["program"] == "my train.py")
+    assert client["origin"].endswith(f"@{os.uname().nodename}") and client["ram_bytes"] > 1 << 20
+    assert (
+        0 <= client["age_seconds"] <= max(c["age_seconds"] for c in status(deployed)[0]["clients"])
+    )
+    assert f"session {client['id']}: my train.py from" in deployed.deploy("--status").stdout
+    assert "in use" in deployed.deploy("--restart").stderr
+    assert "There is no session" in deployed.deploy("--end-session", os.getpid()).stderr
+    rig.output_of(deployed.deploy("--end-session", client["id"]))
+    assert "--end-session" in named.communicate("\n", timeout=rig.PATIENCE)[1]
+    assert other.communicate("\n", timeout=rig.PATIENCE)[0] == "[0.0, 40.0, 80.0]\n"
+    (before,) = status(deployed)
+    rig.output_of(deployed.deploy("--restart"))
+    assert [server["pid"] == before["pid"] for server in status(deployed)] == [False]
+
+
+def test_imported_files_travel_with_what_they_import(deployed, tmp_path):
+    (tmp_path / "factors.py").write_text("FACTOR = 3")
+    (tmp_path / "my_ops.py").write_text(
+        textwrap.dedent("""
+        import torch
+        from factors import FACTOR
+        @torch.library.custom_op("mine::scale", mutates_args=())
+        def scale(x: torch.Tensor) -> torch.Tensor:
+            return x * FACTOR
+        scale.register_fake(torch.empty_like)
+        """)
+    )
+    source = "import torch, my_ops; print(my_ops.scale(torch.ones(1).cuda()).item())"
+    command = deployed.run_command("--import", "my_ops.py", "--", sys.executable, "-c", source)
+    assert rig.output_of(rig.run(command, cwd=tmp_path, RGPU_TOKEN=None)) == "3.0"

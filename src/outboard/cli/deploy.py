@@ -4,15 +4,17 @@ import contextlib
 import json
 from typing import Annotated
 
+import msgspec
 import typer
 
-from outboard.cli.output import say
-from outboard.cli.serve import DEVICE_HELP, check_device
+from outboard.cli.output import confirm_loss, say
+from outboard.cli.serve import DEVICE_HELP, Imports, check_device
 from outboard.cli.ssh_options import (
     Identity,
     IndexUrl,
     RemotePort,
     RemotePython,
+    SshConfig,
     SshOptions,
     SshPort,
     Timeout,
@@ -20,9 +22,11 @@ from outboard.cli.ssh_options import (
 )
 from outboard.errors import CannotDeploy, OutboardError, printable
 from outboard.remote import deployment
-from outboard.remote.ssh import Login
+from outboard.remote.login import Login
 from outboard.remote.target import Target
 from outboard.remote.tunnel import Tunnel
+from outboard.runs import managing
+from outboard.units import duration_text, size_text
 from outboard.wire.handshake import TEST_MODE
 
 
@@ -32,6 +36,7 @@ def deploy(
     ssh_port: SshPort = None,
     identity: Identity = None,
     ssh_options: SshOptions = None,
+    ssh_config: SshConfig = None,
     remote_port: RemotePort = None,
     remote_python: RemotePython = None,
     index_url: IndexUrl = None,
@@ -40,9 +45,16 @@ def deploy(
         float | None,
         typer.Option(min=0, max=1e6, help="The size of the upload cache. It starts at 20."),
     ] = None,
+    imports: Imports = None,
     force: Annotated[
         bool, typer.Option("--force", help="Stop the servers that this replaces, even if in use.")
     ] = False,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Start the server again, as after a change there.")
+    ] = False,
+    end_session: Annotated[
+        int | None, typer.Option(metavar="ID", min=1, help="End one session that --status shows.")
+    ] = None,
     status: Annotated[bool, typer.Option("--status", help="Only say what is running.")] = False,
     logs: Annotated[bool, typer.Option("--logs", help="Print the end of the log.")] = False,
     stop: Annotated[
@@ -54,8 +66,10 @@ def deploy(
     as_json: Annotated[bool, typer.Option("--json", help="With --status: print JSON.")] = False,
 ) -> None:
     """Install and start a server on a host, over SSH. The host remembers the options."""
-    if status + logs + stop + remove > 1:
-        raise typer.BadParameter("give only one of --status, --logs, --stop and --remove.")
+    if status + logs + stop + remove + restart + bool(end_session) > 1:
+        raise typer.BadParameter(
+            "give only one of --status, --logs, --restart, --end-session, --stop and --remove."
+        )
     if as_json and not status:
         raise typer.BadParameter("--json goes with --status.")
     target = target_of(
@@ -69,17 +83,23 @@ def deploy(
         remote_python,
         index_url,
         cache_gb,
+        ssh_config,
+        tuple(imports or ()),
     )
-    if not (status or logs or stop or remove):
-        raise typer.Exit(_deploy(target, force))
+    if not (status or logs or stop or remove or end_session):
+        raise typer.Exit(_deploy(target, force, restart))
     with contextlib.closing(Login(target, say)) as login:
         if status:
             raise typer.Exit(_show_status(login, as_json))
         if logs:
             print(printable(login.ask("logs")).rstrip("\n") or "The log is empty.")
             return
+        if end_session:
+            login.ask("end_session", end_session)
+            print(f"Session {end_session} has ended.")
+            return
         if remove:
-            servers, left = deployment.remove(login, say, lambda busy: _confirm(busy, force))
+            servers, left = deployment.remove(login, say, lambda busy: _clear(login, busy, force))
         else:
             servers = deployment.stop_servers(login, say)
     sessions = sum(server.sessions for server in servers)
@@ -93,18 +113,19 @@ def deploy(
         print("Removed all that deploying and its servers had made.")
 
 
-def _confirm(busy: list[deployment.Server], force: bool) -> None:
+def _clear(login: Login, busy: list[deployment.Server], force: bool) -> None:
+    """Ask once about all that would be lost, and then remove the runs."""
     sessions = sum(server.sessions for server in busy)
-    say(f"Programs are connected to {len(busy)} server(s) there, with {sessions} session(s).")
-    with contextlib.suppress(typer.Abort):  # There is nobody to ask.
-        if force or typer.confirm("End them? Their unsaved work is lost", err=True):
-            return
-    raise CannotDeploy("Nothing was stopped or removed.", "Wait for them, or add --force.")
+    connected = (
+        f"Programs are connected to {len(busy)} server(s) there, with {sessions} session(s)."
+    )
+    runs, first = login.ask("list_runs", None, True), [connected] if busy else []
+    managing.remove_all(login, runs, lambda losses: confirm_loss([*first, *losses], force))
 
 
-def _deploy(target: Target, force: bool) -> int:
+def _deploy(target: Target, force: bool, restart: bool) -> int:
     try:
-        with contextlib.closing(Tunnel(target, say, force)) as tunnel:
+        with contextlib.closing(Tunnel(target, say, force, restart)) as tunnel:
             facts = tunnel.check()
     except OutboardError as error:
         say(str(error))
@@ -121,13 +142,21 @@ def _show_status(login: Login, as_json: bool) -> int:
     found = deployment.survey(login)
     fields = ("port", "pid", "device", "torch", "python", "sessions")
     servers = [server for server in found.servers if server.is_ready]
+    sessions = deployment.sessions(login)
+    clients = {each.pid: [s for s in sessions if s.server == each.pid] for each in servers}
     if as_json:
-        listed = [{name: getattr(server, name) for name in fields} for server in servers]
+        listed = [
+            {name: getattr(server, name) for name in fields}
+            | {"clients": msgspec.to_builtins(clients[server.pid])}
+            for server in servers
+        ]
         print(json.dumps({"servers": listed, "log": found.log}))
     elif servers:
         for each in servers:
             about = f"{each.device}, torch {each.torch}, {each.sessions} session(s)"
             print(printable(f"LISTENING {each.address}  {about}, process {each.pid}"))
+            for session in clients[each.pid]:
+                print(printable(_describe(session)))
     else:
         for last in login.ask("logs").splitlines()[-3:]:
             say(last)
@@ -137,3 +166,11 @@ def _show_status(login: Login, as_json: bool) -> int:
         )
         print("DEAD")
     return 0 if servers else 1
+
+
+def _describe(session: deployment.Session) -> str:
+    whose = " ".join(f"{session.program or 'n/a'} from {session.origin or 'n/a'}".split())
+    return (
+        f"  session {session.id}: {whose}, {duration_text(session.age_seconds)} old, GPU memory "
+        f"{size_text(session.gpu_bytes)}, RAM {size_text(session.ram_bytes)}"
+    )

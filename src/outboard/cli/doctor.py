@@ -10,7 +10,14 @@ import typer
 
 from outboard import settings
 from outboard.cli.output import AsJson, numbered, say, show, show_json
-from outboard.cli.ssh_options import Identity, RemotePython, SshOptions, SshPort, target_of
+from outboard.cli.ssh_options import (
+    Identity,
+    RemotePython,
+    SshConfig,
+    SshOptions,
+    SshPort,
+    target_of,
+)
 from outboard.cluster import launchers, launching
 from outboard.diagnose.doctor import in_a_job, local, remote, teams
 from outboard.diagnose.doctor.checks import Check, verdict_on
@@ -38,6 +45,7 @@ def doctor(
     ssh_port: SshPort = None,
     identity: Identity = None,
     ssh_options: SshOptions = None,
+    ssh_config: SshConfig = None,
     as_json: AsJson = False,
 ) -> None:
     """Test the GPU setup, and say what to fix. The exit code is 1 if a check fails."""
@@ -48,7 +56,10 @@ def doctor(
             )
         how = ssh_port, identity, tuple(ssh_options or ()), timeout
         names = allocations.expand_hosts(node_names or "")
-        targets = [target_of(name, *how, remote_python=remote_python) for name in names]
+        targets = [
+            target_of(name, *how, remote_python=remote_python, ssh_config=ssh_config)
+            for name in names
+        ]
         if node_names is not None and len(targets) < 2:
             raise typer.BadParameter("--hosts takes two or more, as in node1,node2.")
         checks = teams.over_ssh(targets, timeout, say) if targets else _under_launcher(timeout)
@@ -56,7 +67,13 @@ def doctor(
     theirs: list[Check] = []
     if host is not None:
         target = target_of(
-            host, ssh_port, identity, tuple(ssh_options or ()), timeout, remote_python=remote_python
+            host,
+            ssh_port,
+            identity,
+            tuple(ssh_options or ()),
+            timeout,
+            remote_python=remote_python,
+            ssh_config=ssh_config,
         )
         theirs = remote.check_host(target, say)
     elif os.environ.get(settings.OPSERVER.name, "").strip():

@@ -2,7 +2,7 @@
 
 import time
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -11,6 +11,7 @@ from outboard.cli.programs import Program, command_for
 from outboard.leases import client, protocol
 from outboard.leases.protocol import LeaseView, Snapshot
 from outboard.runs import leased
+from outboard.runs.task import label_for
 from outboard.units import duration_text, parse_duration
 
 Wait = Annotated[bool, typer.Option("--wait", help="Queue, if the GPUs are not free.")]
@@ -34,7 +35,11 @@ def lease(
 
     Also: `outboard lease list`, `outboard lease release ID` and `outboard lease renew ID`.
     """
-    request = {"label": leased.label_for(program), "wait": wait, "seconds": seconds_of(length)}
+    request: dict[str, Any] = {
+        "label": label_for(program),
+        "wait": wait,
+        "seconds": seconds_of(length),
+    }
     raise typer.Exit(leased.run_leased(command_for(program), gpus, say, **request))
 
 
@@ -42,6 +47,12 @@ def lease_server(users_file: Path, gpus: int, wait: int, label: str, command: li
     """Run a server under a lease, for one `outboard run --host`."""
     request = {"label": label, "wait": bool(wait)}
     raise typer.Exit(leased.run_leased_server(command, users_file, gpus, **request))
+
+
+def lease_run(gpus: int, wait: int, label: str, started_file: Path, command: list[str]) -> None:
+    """Run a program under a lease, for one `outboard run --on-host`."""
+    request: dict[str, Any] = {"label": label, "wait": bool(wait)}
+    raise typer.Exit(leased.run_leased(command, gpus, say, started_file.touch, **request))
 
 
 def describe(each: LeaseView, seen: Snapshot) -> str:

@@ -14,6 +14,7 @@ from outboard.errors import OutboardError
 # Each is the function of that name in the module of that name. Only the one that runs is imported.
 COMMANDS = {
     "run": "Run a program on a remote GPU.",
+    "runs": "Follow, stop and fetch the runs that are on a host.",
     "deploy": "Install and start a server on a host, over SSH.",
     "serve": "Offer this machine's GPU to other machines' programs.",
     "explain": "Say why a job failed, from its log.",
@@ -30,7 +31,8 @@ COMMANDS = {
     "host": "Share this host's GPUs among its users.",
     "shim": "Serve, build and check the CUDA shim.",
 }
-_PRIVATE = ("serve-privately", "doctor-node", "lease-server")  # Other commands start these.
+# Other commands start these.
+_PRIVATE = ("serve-privately", "doctor-node", "lease-server", "lease-run")
 # Everything after the program's name is the program's own.
 _TAKE_A_PROGRAM = ("run", "watch", "report", "profile", "launch", "lease")
 _PLAIN: dict[str, Any] = {"add_completion": False, "rich_markup_mode": None}

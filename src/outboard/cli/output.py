@@ -9,7 +9,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from outboard.errors import BadSetting, printable
+from outboard.errors import BadSetting, CannotDeploy, printable
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 
@@ -36,6 +36,16 @@ def as_usage_error() -> Iterator[None]:
         yield
     except BadSetting as error:
         raise typer.BadParameter(str(error)) from None
+
+
+def confirm_loss(losses: list[str], is_forced: bool) -> None:
+    """Raise unless the user agrees. With nobody to ask, that is a no."""
+    for loss in losses:
+        say(loss)
+    with contextlib.suppress(typer.Abort):
+        if not losses or is_forced or typer.confirm("Go on, and lose that work?", err=True):
+            return
+    raise CannotDeploy("Nothing was stopped or removed.", "Wait or fetch first, or add --force.")
 
 
 def numbered(steps: tuple[str, ...]) -> list[str]:

@@ -1,11 +1,12 @@
-"""`outboard run`: run a program against a server."""
+"""`outboard run`: run a program with a remote GPU, here or on its host."""
 
-from typing import Annotated
+import os
+from typing import Annotated, NoReturn
 
 import typer
 
 from outboard import settings
-from outboard.cli.output import as_usage_error, say
+from outboard.cli.output import as_usage_error, say, show
 from outboard.cli.programs import Program, command_for
 from outboard.cli.serve import DEVICE_HELP, Devices, Imports, check_device
 from outboard.cli.ssh_options import (
@@ -13,13 +14,15 @@ from outboard.cli.ssh_options import (
     IndexUrl,
     RemotePort,
     RemotePython,
+    SshConfig,
     SshOptions,
     SshPort,
     Timeout,
     target_of,
 )
-from outboard.process.foreground import run_program
-from outboard.runs import servers
+from outboard.remote.target import Target
+from outboard.runs import servers, starting
+from outboard.runs.task import Ending, Gpus, Here, OnHost, Place, Task
 from outboard.shim import build
 from outboard.wire.plans import MAX_DEVICES
 
@@ -30,6 +33,25 @@ def run(
         str | None,
         typer.Option(metavar="[USER@]HOST", help="Use this SSH host, and deploy there if need be."),
     ] = None,
+    on_host: Annotated[
+        bool, typer.Option("--on-host", help="Send the project, and run all of it on the host.")
+    ] = False,
+    detach: Annotated[
+        bool, typer.Option("--detach", help="With --on-host: print the run's name, and return.")
+    ] = False,
+    includes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--include", metavar="PATH", help="With --on-host: send this, though ignored."
+        ),
+    ] = None,
+    variable_names: Annotated[
+        list[str] | None,
+        typer.Option("--env", metavar="NAME[=VALUE]", help="Give the program this variable."),
+    ] = None,
+    fresh: Annotated[
+        bool, typer.Option("--fresh", help="With --on-host: start without earlier runs' files.")
+    ] = False,
     local: Annotated[
         bool, typer.Option("--local", help="Start a private server on this machine.")
     ] = False,
@@ -67,12 +89,13 @@ def run(
     ssh_port: SshPort = None,
     identity: Identity = None,
     ssh_options: SshOptions = None,
+    ssh_config: SshConfig = None,
     remote_port: RemotePort = None,
     remote_python: RemotePython = None,
     index_url: IndexUrl = None,
     timeout: Timeout = None,
 ) -> None:
-    """Run a program whose cuda and rgpu devices are a server's GPU."""
+    """Run a program whose cuda and rgpu devices are a server's GPU, or run it on that host."""
     if local + (server is not None) + (host is not None) not in (1, 1 - shim):
         raise typer.BadParameter(
             "give one of --host HOST, --local or --server HOST:PORT, before the script."
@@ -81,6 +104,7 @@ def run(
         ssh_port,
         identity,
         ssh_options or None,
+        ssh_config,
         remote_port,
         remote_python,
         index_url,
@@ -95,8 +119,13 @@ def run(
         and lazy_reads,
         "--device goes with --host or --local: a running server has its device.": device
         and server is not None,
-        "--devices and --import go with --local, or to `outboard serve`.": (devices or imports)
-        and not local,
+        "--on-host goes with --host.": on_host and host is None,
+        "--detach, --include and --fresh go with --on-host.": (detach or includes or fresh)
+        and not on_host,
+        "--devices goes with --local or --on-host, or to `outboard serve`.": devices
+        and not (local or on_host),
+        "--import goes with --host or --local, or to `outboard serve`.": imports
+        and (server is not None or shim),
         "the options for SSH and deploying go with --host.": host is None
         and any(v is not None for v in for_ssh),
         "--gpus sets what cuda shows, and --no-cuda-alias turns that off.": gpus
@@ -106,27 +135,41 @@ def run(
     for mistake, is_made in mistakes.items():
         if is_made:
             raise typer.BadParameter(mistake)
-    command = command_for(program)
-    variables = servers.alias_variables(0 if no_cuda_alias or shim else gpus or 1)
+    if not (on_host and os.path.isabs(program[0])):  # That means the host's own file.
+        command_for(program)
+    variables = dict(map(_variable, variable_names or ()))
     variables |= {settings.STATS.name: "1"} if stats else {}
     variables |= {settings.LAZY_READS.name: "1"} if lazy_reads else {}
-    target = None
+    place: Place = Here(shim)
+    if on_host:  # cuda is real there, and needs neither the alias nor the shim.
+        place = OnHost(tuple(includes or ()), detach, fresh)
+    else:
+        variables |= servers.alias_variables(0 if no_cuda_alias or shim else gpus or 1)
+        variables |= build.variables_for(build.build(say)) if shim else {}
+    source: Target | str | None = None
     if host is not None:
         how = ssh_port, identity, tuple(ssh_options or ()), timeout, device, remote_port
-        target = target_of(host, *how, remote_python, index_url, gpus=gpus or 1, wait=wait)
-    if shim:
-        variables |= build.variables_for(build.build(say))
-        way = servers.for_the_shim(target, local, server, say)
-    elif target:
-        way = servers.tunnel_to(target, say)
-    elif server is not None:
+        named = {"ssh_config": ssh_config, "imports": tuple(imports or ())}
+        source = target_of(host, *how, remote_python, index_url, gpus=gpus or 1, wait=wait, **named)
+    elif not local:
         with as_usage_error():
-            way = servers.running_server(server)
-    else:
-        given = {"device": device, "devices": devices, "gpus": gpus}
-        flags = [f"--{name}={value}" for name, value in given.items() if value]
-        way = servers.private_server(
-            ["serve-privately", *flags, *(f"--import={module}" for module in imports or ())]
-        )
-    with way as server_variables:
-        raise typer.Exit(run_program(command, variables | server_variables, say))
+            source = servers.address_of(server, Here(shim))
+    chosen = Gpus(source, gpus, device, devices, tuple(imports or ()))
+    finish(starting.run(Task(program, variables), chosen, place, say))
+
+
+def _variable(given: str) -> tuple[str, str]:
+    name, has_value, value = given.partition("=")
+    if not name or not (has_value or name in os.environ):
+        raise typer.BadParameter(f"--env {name[:80]}: no variable of that name is set here.")
+    return name, value if has_value else os.environ[name]
+
+
+def finish(ending: Ending) -> NoReturn:
+    if ending.verdict:
+        from outboard.cli.explain import render
+
+        say(f"The program failed, with exit code {ending.exit_code}.\n{render(ending.verdict)}")
+    if ending.detached:
+        show(ending.detached)
+    raise typer.Exit(ending.exit_code)

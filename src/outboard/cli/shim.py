@@ -18,6 +18,7 @@ from outboard.cli.serve import (
 )
 from outboard.cli.ssh_options import target_of
 from outboard.runs import servers
+from outboard.runs.task import Gpus, Here
 from outboard.server import folders
 from outboard.settings import DEFAULT_SHIM_PORT
 from outboard.shim import build as building
@@ -71,8 +72,10 @@ def check(
     if local + (server is not None) + (host is not None) > 1:
         raise typer.BadParameter("give only one of --host, --local and --server.")
     command = command_for(program) if program else [sys.executable, "-P", selftest.__file__]
-    folder, target = building.build(say), None if host is None else target_of(host, gpus=1)
-    with servers.for_the_shim(target, local, server, say) as server_variables:
+    folder, place = building.build(say), Here(is_for_shim=True)
+    target = None if host is None else target_of(host, gpus=1)
+    source = target or (None if local else servers.address_of(server, place))
+    with servers.serving(Gpus(source), place, say) as server_variables:
         code, found = inspection.run_and_inspect(command, server_variables, folder, as_json, say)
     if as_json:
         show_json(

@@ -27,6 +27,10 @@ SshOptions = Annotated[
         "--ssh-option", "-o", metavar="NAME=VALUE", help="An option for ssh. Repeat it for more."
     ),
 ]
+SshConfig = Annotated[
+    str | None,
+    typer.Option("--ssh-config", "-F", metavar="FILE", help="A configuration file for ssh."),
+]
 RemotePort = Annotated[
     int | None,
     typer.Option(
@@ -36,7 +40,8 @@ RemotePort = Annotated[
     ),
 ]
 RemotePython = Annotated[
-    str | None, typer.Option(metavar="PATH", help="A Python on the host that already has torch.")
+    str | None,
+    typer.Option(metavar="PATH", help="A Python on the host. Nothing is installed in it."),
 ]
 IndexUrl = Annotated[str | None, typer.Option(metavar="URL", help="A mirror for pip on the host.")]
 Timeout = Annotated[

@@ -54,6 +54,14 @@ def of_cause(name: str, detail: str = "") -> Explanation:
     return Explanation(cause.id, summary, cause.fault, cause.retry, cause.remedies)
 
 
+def with_exit_code(diagnosis: Explanation, exit_code: int) -> Explanation:
+    """A process that a signal kills prints nothing. The code is as a shell gives it."""
+    if exit_code <= 128 or diagnosis.cause:
+        return diagnosis
+    cause = explain_text(f"exit code {128 - exit_code}").cause
+    return of_cause(cause, f"It died of signal {exit_code - 128}.") if cause else diagnosis
+
+
 def placed(diagnosis: Explanation, like: Explanation) -> Explanation:
     fields = ("file", "line", "rank", "text", "memory")
     return msgspec.structs.replace(diagnosis, **{name: getattr(like, name) for name in fields})

@@ -4,6 +4,7 @@ import collections
 import contextlib
 import os
 import signal
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,6 +37,14 @@ class Processes:
             return None
         cpu_seconds = sum(map(int, fields[11:15])) / _TICKS_PER_SECOND
         return Process(pid, int(fields[19]), uid, int(fields[1]), int(fields[3]), cpu_seconds)
+
+    def birth(self, pid: int) -> str | None:
+        """Return what tells a living process from a later one with its id."""
+        found = self.find(pid)
+        return f"{self.boot_id()}{found.start}" if found else None
+
+    def age_seconds(self, process: Process) -> float:
+        return time.clock_gettime(time.CLOCK_BOOTTIME) - process.start / _TICKS_PER_SECOND
 
     def every(self) -> list[Process]:
         return list(

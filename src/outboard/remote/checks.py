@@ -27,7 +27,8 @@ def check_tunnel(address: Address, token: str) -> None:
         raise CannotDeploy(
             "The server runs, but nothing reaches it through the tunnel.",
             "The host's sshd may forbid forwarding: ask for AllowTcpForwarding and "
-            "AllowStreamLocalForwarding. If it allows only the first, give --remote-port 0.",
+            "AllowStreamLocalForwarding. If it allows only the first, give --remote-port 0. "
+            "`outboard run --on-host` needs neither.",
         ) from error
 
 

@@ -2,9 +2,9 @@
 
 import contextlib
 import dataclasses
-import getpass
 import math
 import os
+import random
 import secrets
 import socket
 import time
@@ -15,8 +15,9 @@ import msgspec
 
 from outboard.errors import CannotDeploy
 from outboard.remote import environment
-from outboard.remote.installation import digest_of, this_installation
-from outboard.remote.ssh import Login
+from outboard.remote.dial import origin
+from outboard.remote.installation import digest_of, imported_code, this_installation
+from outboard.remote.login import Login
 from outboard.remote.target import NO_PORT, Say, Target
 from outboard.wire.address import Address, HostPort, SocketPath
 
@@ -72,11 +73,29 @@ class Survey(msgspec.Struct, frozen=True):
     has_unsorted_uploads: bool
 
 
+class Session(msgspec.Struct, frozen=True):
+    """Its fields are those of `outboard deploy --status --json`."""
+
+    id: int
+    server: int
+    program: str | None
+    origin: str | None
+    age_seconds: float
+    gpu_bytes: int | None
+    ram_bytes: int | None
+
+
+def sessions(login: Login) -> list[Session]:
+    return msgspec.convert(login.ask("list_sessions"), list[Session])
+
+
 def survey(login: Login) -> Survey:
     return msgspec.convert(login.ask("survey"), Survey)
 
 
-def ensure_server(login: Login, say: Say, force: bool = False) -> tuple[Server, bool]:
+def ensure_server(
+    login: Login, say: Say, force: bool = False, restart: bool = False
+) -> tuple[Server, bool]:
     """Return a server that is held for us, and whether it was started now."""
     found = survey(login)
     target = completed(login.target, found.choices)
@@ -87,12 +106,12 @@ def ensure_server(login: Login, say: Say, force: bool = False) -> tuple[Server, 
     if target.gpus and (target.wait or login.ask("uses_leases")):
         return _start_leased(login, target, is_settled, say), False
     server = _fitting(found, name, target)
-    if server and is_settled and not force and login.ask("hold", name):
+    if server and is_settled and not (force or restart) and login.ask("hold", name):
         return server, False
     with locked(login, say):
         server = _fitting(survey(login), name, target)  # Whoever had the lock may have made it.
-        is_new = server is None
-        if server is None:
+        is_new = server is None or restart
+        if server is None or restart:
             server = _start(login, target, name, say, force)
         login.ask("hold", name)
         login.ask("remember", _choices_of(target))
@@ -148,7 +167,8 @@ def _name_of(target: Target) -> str:
         float(target.cache_gb or 0),
         target.is_for_shim,
     )
-    return digest_of([ours.digest, ours.torch_release, *settings])
+    code, modules = imported_code(target.imports)
+    return digest_of([ours.code.digest, ours.torch_release, code.digest, modules, *settings])
 
 
 def _fitting(found: Survey, name: str, target: Target) -> Server | None:
@@ -161,10 +181,7 @@ def _fitting(found: Survey, name: str, target: Target) -> Server | None:
 
 def _prepare(login: Login, target: Target, say: Say) -> tuple[dict[str, Any], list[str], list[str]]:
     """Return a server's record, its arguments, and what to put on its path."""
-    python = target.remote_python and login.ask("locate", target.remote_python)
-    python, paths = environment.prepare(
-        login, dataclasses.replace(target, remote_python=python), say
-    )
+    python, paths = environment.prepare(login, target, say)
     record: dict[str, Any] = {
         "device": target.device,
         "python": python,
@@ -173,7 +190,10 @@ def _prepare(login: Login, target: Target, say: Say) -> tuple[dict[str, Any], li
     record["port"] = None if target.remote_port == NO_PORT else target.remote_port
     if target.is_for_shim:
         return record | {"is_for_shim": True}, ["shim", "serve"], paths
-    return record, ["serve", f"--device={target.device}", f"--cache-gb={target.cache_gb}"], paths
+    code, modules = imported_code(target.imports)
+    arguments = ["serve", f"--device={target.device}", f"--cache-gb={target.cache_gb}"]
+    arguments += [f"--import={module}" for module in modules]
+    return record, arguments, [*paths, code.put(login)] if code.files else paths
 
 
 def _start_leased(login: Login, target: Target, is_settled: bool, say: Say) -> Server:
@@ -227,14 +247,8 @@ def _await(login: Login, name: str, seconds: float) -> Server:
 
 @contextlib.contextmanager
 def locked(login: Login, say: Say) -> Iterator[None]:
-    try:
-        user = getpass.getuser()
-    except (KeyError, OSError):
-        user = str(os.getuid())
-    who, seconds = (
-        f"{user}@{socket.gethostname()}, process {os.getpid()}",
-        login.target.timeout_or(LOCK_SECONDS),
-    )
+    who = f"{origin()}, process {os.getpid()}"
+    seconds = login.target.timeout_or(LOCK_SECONDS)
     deadline, announced = time.monotonic() + seconds, None
     while holder := login.ask("try_lock", who):
         if time.monotonic() > deadline:
@@ -245,7 +259,7 @@ def locked(login: Login, say: Say) -> Iterator[None]:
         if holder != announced:
             say(f"Waiting for another deployment. The lock is held by {holder}.")
         announced = holder
-        time.sleep(0.3)
+        time.sleep(random.uniform(0.2, 0.4))
     yield  # After an error the login is closed, and that drops the lock.
     login.ask("unlock")
 
@@ -267,8 +281,7 @@ def remove(
     with locked(login, say):
         login.ask("check_removal")
         servers = survey(login).servers
-        if busy := [server for server in servers if server.has_client]:
-            confirm(busy)
+        confirm([server for server in servers if server.has_client])
         login.ask("stop_all")
         left: list[str] = login.ask("remove")
     return servers, left

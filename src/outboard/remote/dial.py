@@ -1,7 +1,9 @@
 """Reach a server and shake hands with it, within a deadline."""
 
 import concurrent.futures
+import getpass
 import hmac
+import os
 import socket
 import threading
 import time
@@ -39,6 +41,15 @@ class OtherRelease(Refused):
 
 class NotAServer(ServerUnreachable):
     """Something listens at the address, and does not speak the protocol."""
+
+
+def origin() -> str:
+    """Name this user and machine, for whoever looks after a host."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):
+        user = str(os.getuid())
+    return f"{user}@{socket.gethostname()}"
 
 
 def dial(

@@ -1,14 +1,15 @@
-"""Get a Python on the host that has the right torch, and the rest of what the server imports."""
+"""Get a Python on the host that has the right torch, and the rest of what outboard imports."""
 
 import re
+from dataclasses import dataclass, field
 from typing import Any
 
 from packaging.version import Version
 
 from outboard.errors import CannotDeploy
 from outboard.remote.builds import PYTORCH_INDEX, choose_build
-from outboard.remote.installation import digest_of, satisfies, this_installation
-from outboard.remote.ssh import Login
+from outboard.remote.installation import digest_of, pip_code, satisfies, this_installation
+from outboard.remote.login import Login
 from outboard.remote.target import Say, Target
 from outboard.wire.handshake import release_of
 
@@ -16,76 +17,141 @@ from outboard.wire.handshake import release_of
 CUDA_BYTES, CPU_BYTES, PACKAGES_BYTES = 9_000_000_000, 2_000_000_000, 200_000_000
 
 
+@dataclass(frozen=True)
+class TorchChoice:
+    version: str
+    tag: str
+    reason: str
+    suffix: str = ""  # For torch and the packages that are built for it, such as "+cu126".
+    indexes: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def requirement(self) -> str:
+        version, release = Version(self.version), release_of(self.version)
+        if version.is_prerelease:  # No index keeps a nightly for long.
+            return f"torch=={release}.0{self.suffix}" if self.suffix else f"torch=={release}.*"
+        return f"torch=={version.public}{self.suffix}"
+
+
 def prepare(login: Login, target: Target, say: Say) -> tuple[str, list[str]]:
-    """Return the Python, and what to put on its path. Every check comes before any download."""
-    ours, facts = this_installation(), login.ask("facts")
+    """Return a server's Python, and its path. Every check comes before any download."""
+    ours, facts = this_installation(), login.ask("facts", target.device != "cpu")
+    names = ["torch", *ours.requirements]
+    found = inspect_named(login, target, names)
     if target.device != "cpu" and not facts["driver"]:
-        said = f" nvidia-smi says: {facts['driver_problem']}" if facts["driver_problem"] else ""
         raise CannotDeploy(
-            f"{target.host} has no working NVIDIA driver.{said}",
+            no_driver(target, facts),
             "\nCheck `nvidia-smi` there: a cluster's login node often has no GPU. To test without "
             "one, use --device cpu.",
         )
-    mirror = {"PIP_INDEX_URL": target.index_url} if target.index_url else {}
-    python = target.remote_python or _make(login, target, facts, mirror, say)
-    found = login.ask("versions", python, ["torch", *ours.requirements])
-    if release_of(found["torch"] or "") != ours.torch_release:
-        has = f"torch {found['torch']}" if found["torch"] else "no torch"
+    if not (found and found["packages"]["torch"]):
+        torch = choose_torch(target, facts, ours.torch_version)
+        python = found["python"] if found else facts["python"]
+        version = "{}.{}".format(*found["version"]) if found else facts["python_version"]
+        _, python = make_with_torch(login, target, facts, torch, python, version, say)
+        found = login.ask("inspect", python, names)
+    if release_of(found["packages"]["torch"] or "") != ours.torch_release:
         raise CannotDeploy(
-            f"{python} on {target.host} has {has}, and this machine {ours.torch_version}.",
+            f"{found['python']} on {target.host} has torch {found['packages']['torch']}, and this "
+            f"machine {ours.torch_version}.",
             f"Install torch {ours.torch_release} there, or give --remote-python '' to have an "
-            "environment made.",
+            "environment made. Under --on-host the two may differ.",
         )
-    paths = []
-    if missing := [
-        line for name, line in ours.requirements.items() if not satisfies(found[name], line)
-    ]:
-        _check_room(target, facts, PACKAGES_BYTES)
-        arguments = (python, digest_of([python, facts["python_version"], missing]), missing)
-        try:
-            paths.append(login.ask("add_packages", *arguments, mirror))
-        except CannotDeploy:
-            if not mirror:
-                raise
-            say("The mirror may hold only torch. Trying the host's own pip settings for the rest.")
-            paths.append(login.ask("add_packages", *arguments, {}))
-    return python, [login.ask("put_code", ours.digest, ours.files), *paths]
+    added = add_requirements(login, target, facts, found, say)
+    return found["python"], [ours.code.put(login), *added, *found["paths"]]
 
 
-def _make(login: Login, target: Target, facts: Any, indexes: dict[str, str], say: Say) -> str:
-    ours = this_installation()
-    version = Version(ours.torch_version)
-    exact = None if version.is_prerelease else version.public  # No index keeps a nightly for long.
-    requirement = f"torch=={exact or ours.torch_release + '.*'}"
-    source, tag, reason = target.index_url or "the host's own pip index", "cpu", "the test mode"
-    if target.device != "cpu":
-        build = choose_build(ours.torch_release, facts["driver"], facts["capabilities"])
-        tag, reason = build.tag, f"driver {facts['driver']} ({build.tag})"
-        if not build.is_default:
-            requirement = f"torch=={exact or ours.torch_release + '.0'}+{tag}"
-            if not target.index_url:
-                source = PYTORCH_INDEX + tag
-                indexes = {"PIP_EXTRA_INDEX_URL": source}
-    name = f"torch-{ours.torch_release}-{tag}-python-{facts['python_version']}"
-    if not login.ask("is_made", name):
-        if not facts["has_venv"]:
-            raise CannotDeploy(
-                f"{facts['python']} on {target.host} cannot make environments: it has no venv or "
-                "ensurepip.",
-                f"Ask for the package python{facts['python_version']}-venv, or name an environment "
-                "that has torch with --remote-python.",
-            )
-        _check_room(target, facts, CPU_BYTES if tag == "cpu" else CUDA_BYTES)
-        say(
-            f"Installing {requirement} for {reason}, from {re.sub(r'//[^/]*@', '//****@', source)}."
-        )
-    return str(login.ask("make_environment", name, requirement, indexes))
-
-
-def _check_room(target: Target, facts: Any, needed_bytes: int) -> None:
-    if facts["free_bytes"] < needed_bytes:
+def inspect_named(login: Login, target: Target, names: list[str]) -> Any:
+    """Return what is known of --remote-python, if there is one. It must be able to run outboard."""
+    found = target.remote_python and login.ask("inspect", target.remote_python, names)
+    if found and found["version"] < [3, 11]:
         raise CannotDeploy(
-            f"{target.host} has too little disk: {facts['free_bytes'] / 1e9:.1f} GB are free for "
+            f"Outboard needs Python 3.11 or later on {target.host}, and its {target.remote_python} "
+            f"is too old: Python {'.'.join(map(str, found['version']))}.",
+            "Give --remote-python '' to have a newer one used or installed. Or use --on-host, "
+            "which runs a program in any Python.",
+        )
+    return found
+
+
+def no_driver(target: Target, facts: Any) -> str:
+    said = f" nvidia-smi says: {facts['driver_problem']}" if facts["driver_problem"] else ""
+    return f"{target.host} has no working NVIDIA driver.{said}"
+
+
+def mirror_of(target: Target) -> dict[str, str]:
+    return {"PIP_INDEX_URL": target.index_url} if target.index_url else {}
+
+
+def packages_name(facts: Any, found: Any) -> tuple[str, list[str]]:
+    """Return the name of the folder for what this Python lacks of outboard's needs, and those."""
+    needs = this_installation().requirements.items()
+    missing = [line for name, line in needs if not satisfies(found["packages"][name], line)]
+    return digest_of([found["python"], found["version"][:2], facts["machine"], missing]), missing
+
+
+def add_requirements(login: Login, target: Target, facts: Any, found: Any, say: Say) -> list[str]:
+    """Return the folder, if one is needed. Hold the lock of deployments."""
+    name, missing = packages_name(facts, found)
+    if not missing:
+        return []
+    if folder := login.ask("find_packages", name):
+        return [folder]
+    check_disk(login, facts, PACKAGES_BYTES)
+    arguments = (found["python"], name, missing, pip_code().put(login))
+    try:
+        return [login.ask("add_packages", *arguments, mirror_of(target))]
+    except CannotDeploy:
+        if not target.index_url:
+            raise
+        say("The mirror may hold only torch. Trying the host's own pip settings for the rest.")
+        return [login.ask("add_packages", *arguments, {})]
+
+
+def choose_torch(target: Target, facts: Any, version: str) -> TorchChoice:
+    if not facts["driver"]:
+        return TorchChoice(version, "cpu", "a host with no GPU in use", "", mirror_of(target))
+    cards = facts["capabilities"]
+    build = choose_build(release_of(version), facts["driver"], cards, facts["machine"])
+    reason = f"driver {facts['driver']} ({build.tag})"
+    if build.is_default:
+        return TorchChoice(version, build.tag, reason, "", mirror_of(target))
+    indexes = mirror_of(target) or {"PIP_EXTRA_INDEX_URL": PYTORCH_INDEX + build.tag}
+    return TorchChoice(version, build.tag, reason, f"+{build.tag}", indexes)
+
+
+def make_with_torch(
+    login: Login,
+    target: Target,
+    facts: Any,
+    torch: TorchChoice,
+    python: str,
+    version: str,
+    say: Say,
+) -> tuple[str, str]:
+    """Return the name and the Python of an environment that has only torch."""
+    name = f"torch-{release_of(torch.version)}-{torch.tag}-python-{version}"
+    name += "" if facts["machine"] == "x86_64" else f"-{facts['machine']}"  # A home may be shared.
+    if made := login.ask("find_environment", name):
+        return name, made["python"]
+    check_disk(login, facts, CPU_BYTES if torch.tag == "cpu" else CUDA_BYTES)
+    source = next(iter(torch.indexes.values()), "the host's own pip index")
+    source = re.sub(r"//[^/]*@", "//****@", source)
+    say(f"Installing {torch.requirement} for {torch.reason}, from {source}.")
+    code = pip_code().put(login)
+    return name, login.ask("make_environment", name, python, torch.requirement, code, torch.indexes)
+
+
+def check_disk(login: Login, facts: Any, needed_bytes: int) -> None:
+    host, elsewhere = login.target.host, "export XDG_DATA_HOME at the top of its ~/.bashrc"
+    if facts["forbids_programs"]:
+        raise CannotDeploy(
+            f"{host} runs no programs from the disk of {facts['folder']}: it is mounted noexec.",
+            f"To use another disk, {elsewhere}.",
+        )
+    if (free_bytes := login.ask("free_bytes")) < needed_bytes:
+        raise CannotDeploy(
+            f"{host} has too little disk: {free_bytes / 1e9:.1f} GB are free for "
             f"{facts['folder']}, and {needed_bytes / 1e9:g} GB are needed.",
-            "Free some, set XDG_DATA_HOME there to a larger disk, or use --remote-python.",
+            f"Free some, or use --remote-python. To use a larger disk, {elsewhere}.",
         )

@@ -2,6 +2,7 @@
 
 import collections
 import re
+from collections.abc import Iterable
 
 from outboard.errors import HostUnreachable
 from outboard.remote.target import Say
@@ -14,12 +15,23 @@ _REFUSAL = "Permission denied|Too many authentication"
 _ADVICE = (
     (_REFUSAL, "Check the user's name, and the key (-i)."),
     ("Host key verification", _CHECK_KEY),
+    (
+        "support PTY",
+        'This address serves only terminals. On RunPod, use the pod\'s "SSH over exposed TCP".',
+    ),
+    ("login as the user", "Put that user's name before the host's, as in ubuntu@{host}."),
+    ("assword (has )?expired", "Run `ssh {host}`, and change the password."),
+    ("Can't open user config|Bad configuration|Bad owner", "Correct that file of ssh's."),
     ("Could not resolve", "Check the name, and your network or VPN."),
     (
         "refused|timed out|No route|unreachable",
         "Check that the host is up, the port (--ssh-port), and your network or VPN.",
     ),
-    ("", "Check that `ssh {host}` works."),
+    (
+        "",
+        "Check that `ssh {host} echo ok` prints ok. If it does not, a start-up file there, such as "
+        "~/.bashrc, or a rule of the host's allows no commands.",
+    ),
 )
 
 
@@ -41,7 +53,7 @@ class SshErrors:
         *lines, self._unfinished = (self._unfinished[:MAX_LINE_BYTES] + data).split(b"\n")
         for line in (each[:MAX_LINE_BYTES].decode(errors="replace") for each in lines):
             self._is_distrusted |= bool(_DISTRUST.search(line))
-            if line.strip():
+            if line.strip() and not re.match(r"debug\d: ", line):
                 self._lines.append(line)
 
     def _take(self) -> list[str]:
@@ -68,11 +80,12 @@ class SshErrors:
                 "someone may be listening in.",
             )
 
-    def failure(self) -> HostUnreachable:
+    def failure(self, printed: Iterable[str] = ()) -> HostUnreachable:
+        """`printed` has the last lines of stdout, where a host may give its refusal."""
         self.feed(b"\n")
         lines = self._take()
         self._pass_on(lines[:-4] if self._is_distrusted else [])
-        said = "\n".join(line.strip() for line in lines[-4:])
+        said = "\n".join(line.strip() for line in (*printed, *lines[-4:]))
         advice = next(advice for pattern, advice in _ADVICE if re.search(pattern, said))
         kind = LoginRefused if re.search(_REFUSAL, said) else HostUnreachable
         return (HostKeyChanged if self._is_distrusted else kind)(

@@ -26,6 +26,8 @@ class Target:
     remote_python: str | None = None
     index_url: str | None = None
     cache_gb: float | None = None
+    ssh_config: str | None = None
+    imports: tuple[str, ...] = ()  # Modules with custom operations, for the server.
     # For a host that uses leases. With no GPUs, as for deploying, none is taken.
     gpus: int = 0
     wait: bool = False
@@ -41,7 +43,8 @@ class Target:
             raise BadSetting(
                 f"ssh takes no port in {host}.", f"Use {found[1]} with --ssh-port {found[2]}."
             )
-        for value in (self.remote_python, self.index_url, self.identity, *self.ssh_options):
+        paths = (self.remote_python, self.index_url, self.identity, self.ssh_config)
+        for value in (*paths, *self.ssh_options, *self.imports):
             if value and (len(value) > MAX_VALUE_CHARS or not value.isprintable()):
                 raise BadSetting(
                     f"{value[:80]!r} is too long, or has control codes.", "Correct it."

@@ -8,28 +8,29 @@ from outboard.errors import CannotDeploy, OutboardError
 from outboard.process.threads import start_thread
 from outboard.remote import checks
 from outboard.remote.deployment import completed, ensure_server, survey
+from outboard.remote.login import Login
+from outboard.remote.reconnecting import MAX_REFUSED_LOGINS, PAUSES_SECONDS
 from outboard.remote.sockets import SocketFolder
-from outboard.remote.ssh import Login
 from outboard.remote.ssh_errors import HostKeyChanged, LoginRefused
 from outboard.remote.target import Say, Target
 from outboard.wire.handshake import DeviceFacts
 
-_PAUSES_SECONDS = (0, 0.5, 1, 2, 4)  # Before each attempt to log in again. The last one repeats.
 _CLOSING_SECONDS = 3
-MAX_REFUSED_LOGINS = 3  # More could get this machine banned from the host.
 
 
 class Tunnel:
-    def __init__(self, target: Target, say: Say, force: bool = False) -> None:
+    def __init__(
+        self, target: Target, say: Say, force: bool = False, restart: bool = False
+    ) -> None:
         """Deploy if that is needed. A server that is new is checked with a real operation."""
         self._say, self._is_closed = say, threading.Event()
-        self._login, self._is_watching = Login(target, say), threading.Lock()
+        self._login, self._is_watching = Login(target, say, may_install=True), threading.Lock()
         self._leased: str | None = None
         self._folder = SocketFolder()
         self._address = self._folder.socket("server")
         try:
             self._login.check_host_key()
-            self.server, is_new = ensure_server(self._login, say, force)
+            self.server, is_new = ensure_server(self._login, say, force, restart)
             self._leased = self.server.name if self.server.is_leased else None
             self._login.forward(self._address, self.server.address)
             self.facts: DeviceFacts | None = None
@@ -54,7 +55,7 @@ class Tunnel:
             self.facts = self.facts or checks.check_operation(self._address, self.server.token)
         except CannotDeploy as error:
             tail = "\n".join(self._login.ask("logs").splitlines()[-3:])
-            where = f"The log is {survey(self._login).log} on the host (~/opserver.log)."
+            where = f"The log is {survey(self._login).log} on the host."
             raise CannotDeploy(f"{error}\n{tail}", f"\n{where}") from error
         return self.facts
 
@@ -75,7 +76,7 @@ class Tunnel:
         failures = refusals = 0
         while refusals < MAX_REFUSED_LOGINS:
             self._login.close()
-            if self._is_closed.wait(_PAUSES_SECONDS[min(failures, len(_PAUSES_SECONDS) - 1)]):
+            if self._is_closed.wait(PAUSES_SECONDS[min(failures, len(PAUSES_SECONDS) - 1)]):
                 return False
             try:
                 self._login = Login(target, self._say)
@@ -106,7 +107,7 @@ class Tunnel:
     def close(self) -> None:
         self._is_closed.set()
         if self._leased:  # Otherwise it would end only after a grace period.
-            self._login.interrupt()
+            self._login.notify("interrupt")
             if self._is_watching.acquire(timeout=_CLOSING_SECONDS):
                 with contextlib.suppress(OutboardError):
                     self._login.ask("stop", self._leased)

@@ -1,1 +1,1 @@
-"""Give a program its GPUs for as long as it runs: by a server, or by a lease."""
+"""A run: what runs, on which machine, and who gives it its GPUs. `task.py` has the model."""

@@ -1,7 +1,6 @@
 """Run a program, or a remote user's server, under a lease."""
 
-import os
-import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +12,19 @@ from outboard.remote.agent.base import NOTE
 from outboard.runs.unused import end_when_unused
 
 
-def label_for(program: list[str]) -> str:
-    """Only a file's name is safe to store. Any other word may be a line of shell, or a secret."""
-    scripts = (word for word in program[:3] if word.endswith(".py") and os.path.isfile(word))
-    return os.path.basename(next(scripts, None) or shutil.which(program[0]) or "")
-
-
-def run_leased(command: list[str], gpus: int, say: client.Say, **request: Any) -> int:
+def run_leased(
+    command: list[str],
+    gpus: int,
+    say: client.Say,
+    on_grant: Callable[[], object] = lambda: None,
+    **request: Any,
+) -> int:
     """`request` has further fields of `protocol.Acquire`."""
     with (
         client.leasing(gpus, say, **request) as granted,
         client.watching(granted, say) as start_watching,
     ):
+        on_grant()
         return run_program(
             command,
             {allocation.MASK: ",".join(granted.gpus), allocation.LEASE: str(granted.id)},

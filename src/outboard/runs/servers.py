@@ -1,4 +1,4 @@
-"""The three ways to a server. Each yields the variables that lead a program there."""
+"""A server for a task that runs here. Each way yields the variables that lead a program to it."""
 
 import contextlib
 import dataclasses
@@ -13,10 +13,33 @@ from outboard.errors import CannotRun
 from outboard.remote.sockets import SocketFolder
 from outboard.remote.target import Say, Target
 from outboard.remote.tunnel import Tunnel
+from outboard.runs.task import Gpus, Here
 from outboard.wire.address import parse_address
 from outboard.wire.handshake import TEST_MODE
 
 _SERVER_EXIT_SECONDS = 10
+
+
+def serving(gpus: Gpus, place: Here, say: Say) -> contextlib.AbstractContextManager[dict[str, str]]:
+    setting = settings.SHIM_SERVER if place.is_for_shim else settings.OPSERVER
+    if isinstance(gpus.source, Target):
+        return tunnel_to(dataclasses.replace(gpus.source, is_for_shim=place.is_for_shim), say)
+    if gpus.source is None:
+        device, shim = ["serve-privately", *gpus.server_options()], ["shim", "serve", "--private"]
+        return private_server(shim if place.is_for_shim else device, setting.name)
+    # The shim's client reads no token file.
+    token = {settings.TOKEN.name: find_token()} if place.is_for_shim else {}
+    return contextlib.nullcontext({setting.name: gpus.source} | token)
+
+
+def address_of(given: str | None, place: Here) -> str:
+    """Only the shim has a server when none is given."""
+    if not place.is_for_shim:
+        return str(parse_address(given or "", "--server"))
+    name = "--server" if given else settings.SHIM_SERVER.name
+    return str(
+        parse_address(given or settings.SHIM_SERVER.read(), name, settings.DEFAULT_SHIM_PORT)
+    )
 
 
 @contextlib.contextmanager
@@ -26,10 +49,6 @@ def tunnel_to(target: Target, say: Say) -> Iterator[dict[str, str]]:
             say(TEST_MODE)
         tunnel.keep_open()
         yield tunnel.variables
-
-
-def running_server(text: str) -> contextlib.AbstractContextManager[dict[str, str]]:
-    return contextlib.nullcontext({settings.OPSERVER.name: str(parse_address(text, "--server"))})
 
 
 @contextlib.contextmanager
@@ -64,22 +83,6 @@ def private_server(
             server.kill()
             server.wait()
         folder.close()
-
-
-def for_the_shim(
-    target: Target | None, local: bool, server: str | None, say: Say
-) -> contextlib.AbstractContextManager[dict[str, str]]:
-    name = settings.SHIM_SERVER.name
-    if target:
-        return tunnel_to(dataclasses.replace(target, is_for_shim=True), say)
-    if local:
-        return private_server(["shim", "serve", "--private"], name)
-    address = parse_address(
-        server or settings.SHIM_SERVER.read(),
-        "--server" if server else name,
-        settings.DEFAULT_SHIM_PORT,
-    )
-    return contextlib.nullcontext({name: str(address), settings.TOKEN.name: find_token()})
 
 
 def alias_variables(gpus: int) -> dict[str, str]:

@@ -38,6 +38,8 @@ class Hello(msgspec.Struct, frozen=True, tag=True):
     allow_version_mismatch: bool = False
     request: Resume | End | None = None  # None asks for a new session.
     gpus: tuple[DeviceIndex, ...] = ()  # The server's GPUs to use, in order. Empty means all.
+    program: str = ""  # These two are for `outboard deploy --status`.
+    origin: str = ""
 
 
 class Gpu(msgspec.Struct, frozen=True):

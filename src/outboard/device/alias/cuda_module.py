@@ -51,7 +51,7 @@ def _nothing(*_: Any, **__: Any) -> None:
 def _refuse(name: str, /, *_: Any, **__: Any) -> NoReturn:
     raise Unsupported(
         f"torch.cuda.{name} does not work on a remote GPU.",
-        "Leave it out, or run the program on the GPU's own host.",
+        "Leave it out, or run the program there with `outboard run --on-host`.",
     )
 
 

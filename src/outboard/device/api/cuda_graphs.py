@@ -99,7 +99,7 @@ class CUDAGraph:
         if name in _HOST_ONLY or name.endswith(("_hook", "_callback")):
             raise Unsupported(
                 f"CUDAGraph.{name} does not work on a remote GPU.",
-                "Leave it out, or run the program on the GPU's own host.",
+                "Leave it out, or run the program there with `outboard run --on-host`.",
             )
         raise AttributeError(f"'CUDAGraph' object has no attribute {name!r}")
 

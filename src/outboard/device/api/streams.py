@@ -6,7 +6,7 @@ import torch
 
 from outboard.device.api.devices import DeviceLike, index_of
 from outboard.device.core import core
-from outboard.errors import Unsupported
+from outboard.errors import ON_HOST, Unsupported
 from outboard.pytorch import internals
 
 
@@ -28,7 +28,7 @@ class Event(metaclass=_AnyEvent):
         if interprocess:
             raise Unsupported(
                 "An event cannot be shared between processes: each has a session of its own.",
-                "Use multiprocessing's own Event.",
+                f"Use multiprocessing's own Event. {ON_HOST}",
             )
         if torch.compiler.is_compiling():  # A graph can only use an event that was made outside.
             internals.graph_break()

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from outboard.errors import Unsupported
+from outboard.errors import ON_HOST, Unsupported
 from outboard.pytorch import internals
 
 aten = torch.ops.aten
@@ -59,7 +59,7 @@ class Padded(torch.Tensor):
         elif op.overloadpacket not in _BY_POSITION and torch.Tag.pointwise not in op.tags:
             raise Unsupported(
                 f"rgpu cannot run {op.name()} on the nested tensor inside nn.TransformerEncoder.",
-                "Make the encoder with enable_nested_tensor=False.",
+                f"Make the encoder with enable_nested_tensor=False. {ON_HOST}",
             )
         result = op(*args, **kwargs)
         if isinstance(result, tuple):

@@ -14,11 +14,11 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import reduce_storage
 
-from outboard.errors import Unsupported, raise_unsupported
+from outboard.errors import ON_HOST, Unsupported, raise_unsupported
 
 _REFUSAL = (
     "A tensor on the remote GPU cannot be sent to another process, because each process has a "
-    "session of its own. Send tensor.cpu(), and move it to the GPU there."
+    f"session of its own. Send tensor.cpu(), and move it to the GPU there. {ON_HOST}"
 )
 _PLUMBING = ("multiprocessing.reduction", "multiprocessing.connection", __name__)
 _RESULTS = {("multiprocessing.pool", "worker"), ("concurrent.futures.process", "_sendback_result")}

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from outboard.device.planning.traits import traits_of
+from outboard.errors import ON_HOST
 from outboard.wire import graphs
 
 
@@ -34,7 +35,7 @@ def describe_call(
             return graphs.Plain(value)
         raise Unsendable(
             f"rgpu cannot send {op.name()} an argument of type {type(value).__name__}. "
-            "Run that operation on the CPU."
+            f"Run that operation on the CPU. {ON_HOST}"
         )
 
     named = {name: describe(value) for name, value in keywords.items()}

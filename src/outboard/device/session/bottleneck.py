@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from outboard.device.core import Options
+from outboard.errors import ON_HOST
 
+BOUND_SHARE = 0.5
 MIN_READS = 10
 MIN_TRANSFER_BYTES = 8_000_000
 MIN_OPERATIONS = 1000
@@ -77,4 +79,6 @@ def name_bottleneck(figures: Mapping[str, Any], options: Options | None) -> str:
             )
         )
     worst = max(causes, key=lambda cause: cause[0])[1]
-    return f"{worst} The link took {link_share(figures):.0%} of the run."
+    share = link_share(figures)
+    way_out = f" {ON_HOST}" if share >= BOUND_SHARE else ""
+    return f"{worst} The link took {share:.0%} of the run.{way_out}"

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from outboard import settings
 from outboard.device import session
 from outboard.device.core import notify
 from outboard.device.session import opening
@@ -26,12 +27,15 @@ def connect(
     timeout: float | None = None,
     gpus: int = 1,
     wait: bool = False,
+    ssh_config: str | os.PathLike[str] | None = None,
 ) -> None:
     """Make the rgpu device this SSH host's GPU, and deploy there if that is needed.
 
     The options are those of `outboard run --host`. Calling it again with the same is harmless.
     """
     global _attached
+    if settings.OWN_SERVER.read():  # Under --on-host, the program is there already.
+        return
     options = (ssh_options,) if isinstance(ssh_options, str) else tuple(ssh_options)
     key = None if identity is None else os.fspath(identity)
     target = Target(
@@ -43,6 +47,7 @@ def connect(
         device,
         remote_port,
         remote_python,
+        ssh_config=None if ssh_config is None else os.path.abspath(ssh_config),
         gpus=gpus,
         wait=wait,
     )

@@ -13,7 +13,7 @@ import torch
 import outboard
 from outboard.device import session
 from outboard.device.core import Site, core
-from outboard.errors import RemoteError, SessionLost, Unsupported
+from outboard.errors import ON_HOST, RemoteError, SessionLost, Unsupported
 from outboard.wire import messages
 from outboard.wire.own_operations import OWN_OPERATIONS
 
@@ -149,7 +149,10 @@ def _describe(failure: messages.Failure) -> str:
 
 
 def _error(failure: messages.Failure, more: str) -> RemoteError:
-    text = f"{_describe(failure)} failed on the server: {failure.text}{more}"
+    # PyTorch raises this for a dtype that a kernel lacks, which is the same on the host.
+    is_lacking = failure.kind == "NotImplementedError" and "not implemented for" not in failure.text
+    way_out = f" {ON_HOST}" if is_lacking else ""
+    text = f"{_describe(failure)} failed on the server: {failure.text}{way_out}{more}"
     error = _make_error(failure.kind if failure.kind in _USUAL_TYPES else "", text)
     error.op, error.remote_message = failure.operation, failure.text
     return error

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import sys
 import threading
 import time
 import warnings
@@ -21,14 +22,16 @@ from outboard.device.session.corrections import Corrections
 from outboard.device.session.expected_failures import ExpectedFailures
 from outboard.device.session.reconnect import Reconnector
 from outboard.errors import Refused, ServerUnreachable, printable
-from outboard.remote.dial import dial
+from outboard.remote.dial import dial, origin
 from outboard.wire import handshake, messages
 from outboard.wire.address import Address, parse_address
 from outboard.wire.caching import HINT_BYTES
 
+MAX_NAME_CHARS = 60
 _REDIAL_SECONDS = 0.25
 
 _lock = threading.RLock()
+_own_servers: list[contextlib.AbstractContextManager[dict[str, str]]] = []
 _lost_at: Address | None = None  # Where the last session was, if it was lost.
 
 
@@ -80,14 +83,32 @@ def _dial(
         time.sleep(_REDIAL_SECONDS)
 
 
+def _introduction() -> list[str]:
+    """Only the program's file is named. Its arguments may hold a secret."""
+    program = os.path.basename(sys.argv[0]) if sys.argv and os.path.isfile(sys.argv[0]) else ""
+    names = (program or os.path.basename(sys.executable), origin())
+    return [name.encode(errors="replace").decode()[:MAX_NAME_CHARS] for name in names]
+
+
+def _start_own_server() -> None:
+    """On the GPU's own host, the program gets a private server, which ends with it."""
+    if (arguments := settings.OWN_SERVER.read()) and settings.OPSERVER.name not in os.environ:
+        from outboard.runs.servers import private_server
+
+        _own_servers.append(private_server(["serve-privately", *arguments]))
+        os.environ.update(_own_servers[-1].__enter__())
+
+
 def _open(prepare: Callable[[handshake.DeviceFacts], None]) -> None:
+    _start_own_server()
     address = parse_address(settings.OPSERVER.read(), settings.OPSERVER.name)
     reconnect_seconds = settings.RECONNECT_SECONDS.read()
     flags = settings.BLOCKING, settings.KEEP_VALUES, settings.LAZY_READS
     is_blocking, keeps_values, has_lazy_reads = (flag.read() for flag in flags)
     options = Options(is_blocking, keeps_values, has_lazy_reads, settings.COMPRESS.read())
     ours, may_differ = str(torch.__version__), settings.ALLOW_VERSION_MISMATCH.read()
-    token, hello = find_token(), handshake.Hello(ours, may_differ, gpus=visible.picked())
+    token = find_token()
+    hello = handshake.Hello(ours, may_differ, None, visible.picked(), *_introduction())
     connection, welcome, seconds = _dial(address, token, hello, reconnect_seconds)
     with connection:
         if core.has_session():  # A signal handler has used the device meanwhile.

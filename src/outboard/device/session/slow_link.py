@@ -5,12 +5,11 @@ import time
 
 from outboard.device.core import Link, notify
 from outboard.device.session import progress, stats
-from outboard.device.session.bottleneck import link_causes, link_share
-from outboard.errors import printable
+from outboard.device.session.bottleneck import BOUND_SHARE, link_causes, link_share
+from outboard.errors import ON_HOST, printable
 
 LOOK_SECONDS = 5.0
 LOOKS = 2  # In a row, so that one checkpoint is no verdict.
-BOUND_SHARE = 0.5
 NEARBY_SECONDS, NEARBY_BYTES_PER_SECOND = 0.001, 200e6  # This machine itself is no link.
 
 _has_told = threading.Event()
@@ -43,4 +42,5 @@ def _watch(link: Link) -> None:
         in_a_row = in_a_row + 1 if is_bound else 0
         if in_a_row >= LOOKS and (causes := link_causes(now | stats.lines(), stats.options())):
             _has_told.set()
-            notify(printable(f"The link takes {share:.0%} of this run's time. {max(causes)[1]}"))
+            advice = f"{max(causes)[1]} {ON_HOST}"
+            notify(printable(f"The link takes {share:.0%} of this run's time. {advice}"))

@@ -1,11 +1,14 @@
 """Check torch and TensorFlow: that they fit the driver and the cards, and get right answers."""
 
 import importlib.util
+import os
 import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
+
+from packaging.version import Version
 
 from outboard import settings
 from outboard.diagnose.doctor.checks import Check, failed, of_child, passed, skipped
@@ -48,7 +51,7 @@ def check_build(torch: dict[str, Any], machine: Machine, gpus: Sequence[Gpu]) ->
             name, "driver-too-old", detail, remedy, "Or ask the administrator to update the driver."
         )
     for gpu in gpus:
-        if gpu.capability and not runs_on(torch["architectures"], gpu.capability):
+        if gpu.capability and not runs_on(torch["architectures"], gpu.capability, cuda):
             has = " ".join(torch["architectures"])
             detail = f"GPU {gpu.index} ({gpu.name}) is sm_{gpu.capability}, and torch has {has}."
             return failed(name, "unsupported-gpu-arch", detail, remedy)
@@ -57,20 +60,27 @@ def check_build(torch: dict[str, Any], machine: Machine, gpus: Sequence[Gpu]) ->
     return passed(name, f"CUDA {cuda} fits driver {machine.driver} and the GPUs.")
 
 
-def runs_on(architectures: Sequence[str], capability: int) -> bool:
-    """Machine code runs on later GPUs of its own major version, and PTX on all later ones."""
+def runs_on(architectures: Sequence[str], capability: int, cuda: str = "0") -> bool:
+    """Machine code runs on later GPUs of its own major version, and PTX on all later ones.
+
+    Jetson's GPUs need code of their own, but for Orin from CUDA 13.2 on.
+    """
+    is_apart = capability in (53, 62, 72) or (capability == 87 and Version(cuda) < Version("13.2"))
     for found in filter(None, (re.match(r"(sm|compute)_(\d+)", name) for name in architectures)):
         built = int(found[2])
-        if built <= capability and (found[1] == "compute" or built // 10 == capability // 10):
+        is_related = built == capability if is_apart else built // 10 == capability // 10
+        if built <= capability and (found[1] == "compute" or is_related):
             return True
     return False
 
 
 def _install_line(torch: dict[str, Any], machine: Machine, gpus: Sequence[Gpu]) -> str:
     driver, cards = machine.driver or "0", [g.capability for g in gpus if g.capability]
-    release = release_for(release_of(torch["version"]), driver, cards) or RELEASES[-1]
+    release = (
+        release_for(release_of(torch["version"]), driver, cards, os.uname().machine) or RELEASES[-1]
+    )
     try:
-        build = choose_build(release, driver, cards)
+        build = choose_build(release, driver, cards, os.uname().machine)
     except CannotDeploy as error:
         return str(error)
     index = "" if build.is_default else f" --index-url {PYTORCH_INDEX}{build.tag}"

@@ -18,9 +18,9 @@ from outboard.errors import (
     ServerUnreachable,
 )
 from outboard.explain.explanations import explain_text
-from outboard.remote import checks, deployment, dial
+from outboard.remote import checks, deployment, dial, environment
+from outboard.remote.login import Login
 from outboard.remote.sockets import SocketFolder
-from outboard.remote.ssh import Login
 from outboard.remote.target import Say, Target
 from outboard.wire import handshake, proof
 from outboard.wire.address import Address, parse_address
@@ -94,6 +94,7 @@ def check_host(target: Target, say: Say) -> list[Check]:
         with contextlib.closing(Login(target, say)) as login:
             login.check_host_key()
             done.append(passed("ssh", f"Logged in to {target.host}."))
+            environment.inspect_named(login, target, [])
             done += _check_deployment(login)
     except OutboardError as error:
         cause = "rgpu-deploy-failed" if isinstance(error, CannotDeploy) else _CONNECT

@@ -15,12 +15,13 @@ import msgspec
 from outboard.diagnose.doctor.checks import Check, failed
 from outboard.diagnose.doctor.nodes import Team, check_nodes
 from outboard.explain.explanations import explain_text
-from outboard.remote.ssh import ssh_command
+from outboard.remote.ssh import Ssh
 from outboard.remote.ssh_errors import SshErrors
 from outboard.remote.target import Say, Target
 
 MAX_LINE_BYTES = 16 << 20
 STAGE_SECONDS = 1200  # Longer than the time limits of any one stage's checks together.
+_ONLY_A_COMMAND = ("ClearAllForwardings=yes", "ServerAliveInterval=15")
 _SHARE, _DONE = b"@outboard-share@", b"@outboard-done@"
 
 
@@ -75,7 +76,7 @@ def over_ssh(targets: Sequence[Target], seconds: float | None, say: Say) -> list
             ]
             errors = stack.enter_context(tempfile.TemporaryFile())
             ssh = subprocess.Popen(
-                [*ssh_command(target), shlex.join(there)],
+                [*Ssh.of(target).command(*_ONLY_A_COMMAND), shlex.join(there)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

@@ -16,7 +16,7 @@ from outboard.diagnose.watch.inputs import Input
 from outboard.diagnose.watch.stalls import StallWatch
 from outboard.diagnose.watch.tap import TAIL_BYTES, Tap
 from outboard.diagnose.watch.width import Width
-from outboard.explain.explanations import Explanation, conclude, explain_text, of_cause
+from outboard.explain.explanations import Explanation, conclude, of_cause, with_exit_code
 from outboard.gpus import allocation
 from outboard.process.foreground import run_program
 
@@ -112,11 +112,8 @@ def run_watched(
         diagnosis = retry.with_this_machine(conclude(tap.findings), variables, ranks)
         if stalls.hung_on:
             diagnosis = of_cause("gpu-unresponsive", f"The job hung on GPU {stalls.hung_on.index}.")
-        elif code > 128 and not diagnosis.cause:  # A process that a signal kills prints nothing.
-            by_signal = explain_text(f"exit code {128 - code}").cause
-            diagnosis = (
-                of_cause(by_signal, f"It died of signal {code - 128}.") if by_signal else diagnosis
-            )
+        else:
+            diagnosis = with_exit_code(diagnosis, code)
     tail = report.tail_of(tap.tail, len(tap.tail) == TAIL_BYTES)
     run = report.ReportedRun(
         shlex.join(command), code, time.strftime("%Y-%m-%d %H:%M"), diagnosis, tail, remote

@@ -95,6 +95,7 @@ CAUSES = (
         remedies=(
             "Run that part on the CPU, or write it with PyTorch's own operations.",
             "For a custom operation, start the server with `--import MODULE`.",
+            "Or run the whole program beside the GPU, with `outboard run --host HOST --on-host`.",
         ),
         signs=(
             Sign("is not an aten op", unless="Warning|eagerly"),

@@ -1,4 +1,5 @@
-"""What runs on the host, before outboard is there. It is sent as source over ssh's stdin.
+"""What runs on the host. It is sent as source over ssh's stdin, at each login.
 
-So these modules import only the standard library, and the modules that `remote/ssh.py` sends.
+So it needs nothing installed and no room on the disk. These modules import only the standard
+library, and the modules that `remote/bootstrap.py` sends.
 """

@@ -1,27 +1,68 @@
-"""The agent's folders, its records, and its way of speaking."""
+"""The agent's folders and records."""
 
+import base64
+import contextlib
 import json
 import os
+import sys
+import zlib
 from pathlib import Path
 from typing import Any
 
 from outboard import stored
 
-MARK = "@outboard-agent@"  # Starts each message, which login scripts may surround with their own.
 NOTE = "NOTE "  # Starts a line of a leased server's output that is for its user.
 # Keys may be added within a version. A new one would shut out older runs when they reconnect.
 FORMAT = stored.Format(json.loads, 64 << 10)
 
+# Where to look for a Python that is not on a command's PATH, as patterns for a shell or for glob.
+PYTHON_PLACES = (
+    "{root}/python",
+    "{root}/pythons/*/bin/python",
+    *(f"{{home}}/{name}/bin/python3" for name in ("miniconda3", "miniforge3", "anaconda3")),
+    *("/opt/conda/bin/python3", "/usr/bin/python3"),
+)
+
+READ_SOURCE = "exec(eval(input()))"  # For `python -c`. It reads what `line_for` gives.
+_LOADER = """
+import sys, types
+for name, source in sources.items():
+    module = sys.modules[name] = types.ModuleType(name)
+    module.__path__, module.__source__ = [], source
+    exec(compile(source, name, "exec"), vars(module))
+module."""
+
 HOME = Path.home()
-ROOT = Path(os.environ.get("XDG_DATA_HOME") or HOME / ".local/share") / "outboard" / "deploy"
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or HOME / ".cache") / "outboard"
-TOKEN = Path(os.environ.get("XDG_CONFIG_HOME") or HOME / ".config") / "outboard" / "token.toml"
-LOG = HOME / "opserver.log"
 NODE = os.uname().nodename  # Hosts of one cluster share a home, and so an environment.
 
 
-def tell(kind: str, value: Any) -> None:
-    print(MARK + json.dumps([kind, value]), flush=True)
+def _folder(variable: str, usual: str) -> Path:
+    return Path(os.environ.get(variable, "").strip() or HOME / usual).absolute() / "outboard"
+
+
+ROOT = _folder("XDG_DATA_HOME", ".local/share") / "deploy"
+CACHE = _folder("XDG_CACHE_HOME", ".cache")
+TOKEN = _folder("XDG_CONFIG_HOME", ".config") / "token.toml"
+LOGS = (HOME / "opserver.log", ROOT / "opserver.log")  # The second is for a home that is full.
+
+
+def line_for(sources: dict[str, str], call: str) -> bytes:
+    """Return a line that loads these modules, and makes this call in the last."""
+    packed = base64.b64encode(zlib.compress(f"sources = {sources!r}{_LOADER}{call}".encode()))
+    return b"__import__('zlib').decompress(__import__('binascii').a2b_base64(%r))\n" % packed
+
+
+def log_path() -> Path:
+    return LOGS[1] if LOGS[1].exists() else LOGS[0]
+
+
+def link_to_python() -> None:
+    """A later login may have no --remote-python, and no other Python that is new enough."""
+    link = ROOT / "python"
+    with contextlib.suppress(OSError):
+        if not link.exists():
+            link.unlink(missing_ok=True)
+            link.symlink_to(os.path.realpath(sys.executable))
 
 
 def read_record(path: Path) -> dict[str, Any]:

@@ -1,10 +1,11 @@
 """What must be known of a host before anything is downloaded to it."""
 
 import ctypes
-import importlib.util
+import os
 import re
 import shutil
 import sys
+from pathlib import Path
 from typing import Any
 
 from outboard.process import children
@@ -13,15 +14,32 @@ from outboard.remote.agent.base import ROOT
 SMI_SECONDS = 30
 
 
-def facts() -> dict[str, Any]:
+class _Memory(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_ulonglong) for name in ("total", "free", "used"))
+
+
+def facts(needs_gpu: bool = True) -> dict[str, Any]:
     return {
         "python": sys.executable,
         "python_version": "{}.{}".format(*sys.version_info),
-        "has_venv": all(map(importlib.util.find_spec, ("venv", "ensurepip"))),
+        "machine": os.uname().machine,
         "folder": str(ROOT),
-        "free_bytes": shutil.disk_usage(next(p for p in (ROOT, *ROOT.parents) if p.exists())).free,
-        **(_from_nvml() or _from_smi()),
+        "forbids_programs": bool(os.statvfs(_nearest()).f_flag & os.ST_NOEXEC),
+        "mask": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "driver": None,
+        "driver_problem": "",
+        "capabilities": [],
+        "free_by_gpu": {},
+        **((_from_nvml() or _from_smi()) if needs_gpu else {}),
     }
+
+
+def _nearest() -> Path:
+    return next(path for path in (ROOT, *ROOT.parents) if path.exists())
+
+
+def free_bytes() -> int:
+    return shutil.disk_usage(_nearest()).free
 
 
 def _from_nvml() -> dict[str, Any] | None:
@@ -31,32 +49,35 @@ def _from_nvml() -> dict[str, Any] | None:
         if nvml.nvmlInit_v2() or nvml.nvmlSystemGetDriverVersion(version, len(version)):
             return None
         nvml.nvmlDeviceGetCount_v2(ctypes.byref(count))
-        capabilities = []
+        capabilities, free = [], {}
         for index in range(count.value):
             handle, major, minor = ctypes.c_void_p(), ctypes.c_int(), ctypes.c_int()
-            if not (
-                nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle))
-                or nvml.nvmlDeviceGetCudaComputeCapability(
-                    handle, ctypes.byref(major), ctypes.byref(minor)
-                )
-            ):
+            if nvml.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
+                continue
+            parts = ctypes.byref(major), ctypes.byref(minor)
+            if not nvml.nvmlDeviceGetCudaComputeCapability(handle, *parts):
                 capabilities.append(10 * major.value + minor.value)
+            uuid, memory = ctypes.create_string_buffer(96), _Memory()
+            if not nvml.nvmlDeviceGetUUID(handle, uuid, len(uuid)):
+                nvml.nvmlDeviceGetMemoryInfo(handle, ctypes.byref(memory))
+                free[uuid.value.decode(errors="replace")] = memory.free
     except (OSError, AttributeError):
         return None
-    return {"driver": version.value.decode(errors="replace"), "capabilities": capabilities}
+    driver = version.value.decode(errors="replace")
+    return {"driver": driver, "capabilities": capabilities, "free_by_gpu": free}
 
 
-def _smi(field: str) -> str:
-    command = ["nvidia-smi", f"--query-gpu={field}", "--format=csv,noheader"]
+def smi(query: str) -> str:
+    command = ["nvidia-smi", query, "--format=csv,noheader"]
     if not shutil.which(command[0]):
         return ""
     done = children.run_one(command, SMI_SECONDS, splits_output=True)
-    return (done.output + done.errors)[:2000].strip()
+    return (done.output + done.errors)[:20_000].strip()
 
 
 def _from_smi() -> dict[str, Any]:
-    answer = _smi("driver_version")
+    answer = smi("--query-gpu=driver_version")
     if not (version := re.match(r"\d{3,}(\.\d+)+", answer)):
-        return {"driver": None, "driver_problem": answer.partition("\n")[0]}
-    found = re.findall(r"^(\d{1,2})\.(\d)$", _smi("compute_cap"), re.MULTILINE)
+        return {"driver": None, "driver_problem": answer.partition("\n")[0][:2000]}
+    found = re.findall(r"^(\d{1,2})\.(\d)$", smi("--query-gpu=compute_cap"), re.MULTILINE)
     return {"driver": version[0], "capabilities": [int(major + minor) for major, minor in found]}

@@ -1,42 +1,79 @@
-"""Answer the client's requests: one line of JSON each, until its side of ssh closes."""
+"""Answer the laptop's requests, until its side of ssh closes."""
 
-import json
+import contextlib
+import errno
 import os
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from outboard.errors import OutboardError
-from outboard.remote.agent import facts, installing, removing, serving
-from outboard.remote.agent.base import tell
-
-MAX_REQUEST_CHARS = 16 << 20
-_REQUESTS: tuple[Callable[..., Any], ...] = (
-    *(facts.facts, installing.try_lock, installing.unlock, installing.put_code, installing.locate),
-    *(installing.versions, installing.is_made, installing.make_environment),
-    *(installing.add_packages, serving.survey, serving.remember, serving.start, serving.logs),
-    *(serving.stop, serving.stop_all, serving.hold, serving.watch, serving.doctor),
-    *(serving.uses_leases, serving.await_listening),
-    *(removing.check_removal, removing.remove, removing.delete_unsorted_uploads),
+from outboard.remote.agent import (
+    channel,
+    environments,
+    facts,
+    installing,
+    removing,
+    serving,
+    sessions,
+    spawning,
 )
+from outboard.remote.agent.base import ROOT
+from outboard.remote.agent.channel import tell
+from outboard.remote.agent.runs import following, receiving, results, starting
+
+_REQUESTS: tuple[Callable[..., Any], ...] = (
+    *(facts.facts, facts.free_bytes, spawning.uses_leases),
+    *(installing.try_lock, installing.unlock, installing.find_code, installing.put_code),
+    *(installing.install_python, environments.inspect, environments.find_python),
+    *(environments.find_environment, environments.make_environment, environments.find_packages),
+    *(environments.add_packages, environments.make_program_environment),
+    environments.doubt_environment,
+    *(serving.survey, serving.remember, serving.start, serving.await_listening, serving.logs),
+    *(serving.stop, serving.stop_all, serving.hold, serving.watch, serving.doctor),
+    *(sessions.list_sessions, sessions.end_session),
+    *(removing.check_removal, removing.remove, removing.delete_unsorted_uploads),
+    *(receiving.compare, receiving.offer, starting.start_run, starting.await_start),
+    *(following.list_runs, following.follow, following.stop_run, following.remove_run),
+    *(results.list_results, results.send_results, results.note_fetched),
+)
+# These get no answer, unless they fail.
+_NOTICES: tuple[Callable[..., Any], ...] = (receiving.put, following.control)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
 
 
 def serve() -> None:
-    functions = {function.__name__: function for function in _REQUESTS}
+    functions = {function.__name__: function for function in (*_REQUESTS, *_NOTICES)}
     if sys.platform != "linux":
         tell("problem", [f"The host runs {sys.platform}.", "Outboard deploys only to Linux."])
         return
-    os.umask(0o077)
+    spawning.keep_files_private()
+    threading.Thread(target=channel.beat, daemon=True).start()
     tell("done", None)
-    while line := sys.stdin.readline(MAX_REQUEST_CHARS):
-        if not line.strip():  # An empty line only ends a `watch`.
-            continue
-        name, *arguments = json.loads(line)
-        try:
-            tell("done", functions[name](*arguments))
-        except OutboardError as error:
-            tell("problem", [str(error), ""])
-        except BrokenPipeError:
-            return
-        except OSError as error:
-            tell("problem", [f"On the host: {error}.", "Put that right, and deploy again."])
+    with contextlib.suppress(EOFError, BrokenPipeError):
+        while True:
+            name, arguments, data = channel.receive()
+            if name != "interrupt":  # That only ends a `watch`.
+                _answer(functions[name], arguments if data is None else [*arguments, data])
+    os._exit(0)  # A thread may be writing to a laptop that has gone.
+
+
+def _answer(function: Callable[..., Any], arguments: list[Any]) -> None:
+    try:
+        answer = function(*arguments)
+        if function not in _NOTICES:
+            tell("done", answer)
+    except OutboardError as error:
+        tell("problem", [str(error), ""])
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        step = "Put that right, and try again."
+        if error.errno in _NO_ROOM:
+            step = (
+                f"Outboard must write to the disk of {ROOT.parent}. Free some space there, as with "
+                "`outboard runs remove`, or export XDG_DATA_HOME, XDG_CACHE_HOME and "
+                "XDG_CONFIG_HOME at the top of the host's ~/.bashrc, to a disk that has room."
+            )
+        tell("problem", [f"On the host: {error}.", step])

@@ -11,20 +11,23 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from outboard.errors import CannotDeploy
-from outboard.remote.agent.base import CACHE, LOG, NODE, ROOT, TOKEN, read_record, write_record
+from outboard.remote.agent.base import CACHE, LOGS, NODE, ROOT, TOKEN, read_record, write_record
 
 _MADE = ROOT / "made.json"
 _DIGEST = "[0-9a-f]{16}"
 _OURS = {  # Each folder, and the names in it that are ours.
     CACHE / "uploads": rf"deployed-{_DIGEST}(\.room)?|{_DIGEST}",
     CACHE / "compiled": "deployed",
-    ROOT / "environments": r"torch-[\d.]+-\w+-python-[\d.]+",
+    ROOT / "environments": rf"torch-[\d.]+-\w+-python-[\d.]+(-\w+)?|program-{_DIGEST}",
     ROOT / "packages": f"{_DIGEST}|draft",
-    ROOT / "code": f"{_DIGEST}|draft",
+    ROOT / "code": rf"{_DIGEST}|draft(-\w+)?",
+    ROOT / "runs": r"[a-z0-9-]+-[0-9a-f]{6}",
+    ROOT / "projects": rf"{_DIGEST}(\.lock(\..+\.claim)?)?",
+    ROOT / "pythons": r"cpython-.+|uv\.\d+|\.(lock|temp|cache|gitignore)",
     ROOT / "choices": r".+\.(json|draft)",
-    ROOT: r"scratch|made\.json|(made|\.\w+)\.draft|lock",
+    ROOT: r"scratch|made\.json|(made|\.\w+)\.draft|lock(\..+\.claim)?|python",
 }
-_IN_A_NODES_FOLDER = rf"{_DIGEST}\.(json|draft|out|users)|\.\w+\.draft"
+_IN_A_NODES_FOLDER = rf"{_DIGEST}\.(json|draft|out|sessions|users(\..+\.claim)?)|\.\w+\.draft"
 
 
 def missing_folders() -> set[Path]:
@@ -34,7 +37,8 @@ def missing_folders() -> set[Path]:
 
 
 def note_as_made(paths: set[Path]) -> None:
-    write_record(_MADE, {"paths": sorted(map(str, _made() | paths))})
+    if not (_MADE.exists() and paths <= _made()):
+        write_record(_MADE, {"paths": sorted(map(str, _made() | paths))})
 
 
 def _made() -> set[Path]:
@@ -53,15 +57,29 @@ def _named(folder: Path, pattern: str) -> list[Path]:
 
 def _delete(path: Path) -> None:
     """If the user has moved this, and left a link in its place, both go."""
+    if path == ROOT / "python":
+        path.unlink()
+        return
     real = path.resolve()
     is_theirs = path.is_symlink() and real.is_dir() and path.parent.name == "environments"
     with contextlib.suppress(OSError):
         if real.is_file():
             real.unlink()
         elif not is_theirs or (real / "ready").exists():
-            shutil.rmtree(real, ignore_errors=True)
+            delete_tree(real)
         if path.is_symlink() and (is_theirs or not real.is_dir()):
             path.unlink()
+
+
+def delete_tree(top: Path) -> None:
+    """A program may have left folders that cannot be written."""
+    shutil.rmtree(top, ignore_errors=True)
+    if top.is_dir() and not top.is_symlink():
+        with contextlib.suppress(OSError):
+            top.chmod(0o700)
+            for entry in top.iterdir():
+                delete_tree(entry)
+        shutil.rmtree(top, ignore_errors=True)
 
 
 def unsorted_uploads() -> list[Path]:
@@ -88,7 +106,8 @@ def check_removal() -> None:
 
 
 def _ours(made: set[Path], nodes: list[Path]) -> Iterator[Path]:
-    yield from (path for path in (LOG, Path(f"{LOG}.old"), *made & {TOKEN}) if path.is_file())
+    logs = (Path(f"{log}{ending}") for log in LOGS for ending in ("", ".old"))
+    yield from (path for path in (*logs, *made & {TOKEN}) if path.is_file())
     for folder, pattern in (dict.fromkeys(nodes, _IN_A_NODES_FOLDER) | _OURS).items():
         yield from _named(folder, pattern)
 

@@ -4,15 +4,11 @@ There can be several, because an upgrade leaves the old one to whoever is still 
 """
 
 import contextlib
-import fcntl
 import hmac
 import os
 import re
-import select
-import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -20,21 +16,22 @@ from pathlib import Path
 from typing import IO, Any
 
 from outboard.errors import CannotDeploy
-from outboard.process.locks import is_locked
+from outboard.process.locks import Lock, is_locked
 from outboard.process.table import Process, Processes
 from outboard.remote.agent.base import (
     HOME,
-    LOG,
+    LOGS,
     NODE,
     NOTE,
     ROOT,
     TOKEN,
+    log_path,
     read_record,
-    tell,
     write_record,
 )
-from outboard.remote.agent.installing import environment
+from outboard.remote.agent.channel import has_input, tell
 from outboard.remote.agent.removing import note_as_made, unsorted_uploads
+from outboard.remote.agent.spawning import outliving_the_login, variables_with
 
 MAX_LOG_BYTES = 10 << 20  # A longer one is set aside when a server starts.
 LOG_TAIL_BYTES = 16 << 10
@@ -42,33 +39,31 @@ STOP_SECONDS = 10
 _FOLDER = ROOT / "servers" / NODE
 _CHOICES = ROOT / "choices" / f"{NODE}.json"
 _ESTABLISHED = "01"
+_SOCKET_PLACES = ("/tmp", "/var/tmp", "/dev/shm")
 _ASK_TOKEN = "from outboard.credentials import ensure_token; print('\\n' + ensure_token())"
 
 _processes = Processes()
-_held: list[IO[bytes]] = []
 _notes_told: dict[str, int] = {}
 
 
-def _birth(pid: int) -> str | None:
-    """Return what tells a living process from a later one with its id."""
-    found = _processes.find(pid)
-    return f"{_processes.boot_id()}{found.start}" if found else None
+def is_alive(record: dict[str, Any]) -> bool:
+    return bool(record.get("birth")) and _processes.birth(record["pid"]) == record["birth"]
 
 
-def _is_alive(record: dict[str, Any]) -> bool:
-    return bool(record.get("birth")) and _birth(record["pid"]) == record["birth"]
-
-
-def _records() -> Iterator[dict[str, Any]]:
+def records() -> Iterator[dict[str, Any]]:
     return filter(None, map(read_record, sorted(_FOLDER.glob("*.json"))))
 
 
-def _count_sessions(record: dict[str, Any], every: list[Process]) -> int:
+def sessions_file(name: str) -> Path:
+    return _FOLDER / f"{name}.sessions"
+
+
+def sessions_of(record: dict[str, Any], every: list[Process]) -> list[Process]:
     """A session is a child of the server. A leased server is itself a child of its record's."""
     servers = {record["pid"]}
     if record.get("is_leased"):
         servers = {process.pid for process in every if process.parent == record["pid"]}
-    return sum(process.parent in servers for process in every)
+    return [process for process in every if process.parent in servers]
 
 
 def _connected_ports() -> set[int]:
@@ -83,9 +78,9 @@ def _connected_ports() -> set[int]:
 
 def survey() -> dict[str, Any]:
     every = _processes.every()
-    servers = [record for record in _records() if _is_alive(record)]
+    servers = [record for record in records() if is_alive(record)]
     for record in servers:
-        record["sessions"] = _count_sessions(record, every)
+        record["sessions"] = len(sessions_of(record, every))
         record["is_held"] = is_locked(_FOLDER / f"{record['name']}.users")
         if not os.path.exists(record.get("socket", "/")):  # A cleaner of /tmp has taken it.
             record["socket"] = None
@@ -93,7 +88,7 @@ def survey() -> dict[str, Any]:
     return {
         "servers": servers,
         "choices": read_record(_CHOICES),
-        "log": str(LOG),
+        "log": str(log_path()),
         "has_unsorted_uploads": bool(unsorted_uploads()),
     }
 
@@ -102,30 +97,22 @@ def remember(choices: dict[str, Any]) -> None:
     write_record(_CHOICES, read_record(_CHOICES) | choices)
 
 
-def uses_leases() -> bool:
-    config = os.environ.get("OUTBOARD_HOST_CONFIG") or "/etc/outboard/host.toml"
-    return os.path.exists(config) or (ROOT.parent / f"leases-{NODE}.db").exists()
-
-
 def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease: list[str]) -> None:
     """A record with no port gets a socket that only this user can open."""
-    for other in list(_records()):
-        if not _is_alive(other):
+    for other in list(records()):
+        if not is_alive(other):
             _remove_socket(other)
-    python, variables = record["python"], environment(*paths) | {"OUTBOARD_DEPLOYED": "1"}
+    python, variables = record["python"], variables_with(paths)
+    variables["OUTBOARD_DEPLOYED"] = "1"
+    variables["OUTBOARD_SESSIONS"] = str(sessions_file(record["name"]))
     # As if it were activated: Inductor looks there for its tools.
     variables["PATH"] = os.pathsep.join([os.path.dirname(python), *os.get_exec_path()])
-    options: Any = {"stdin": subprocess.DEVNULL, "env": variables, "cwd": HOME}
-    with contextlib.suppress(FileNotFoundError):
-        if LOG.stat().st_size > MAX_LOG_BYTES:
-            LOG.replace(f"{LOG}.old")
+    folder = HOME if HOME.is_dir() else ROOT
+    options: Any = {"stdin": subprocess.DEVNULL, "env": variables, "cwd": folder}
     _FOLDER.mkdir(parents=True, exist_ok=True)
     path, printed = (_FOLDER / f"{record['name']}.{kind}" for kind in ("json", "out"))
-    log_flags = os.O_WRONLY | os.O_CREAT | os.O_APPEND
-    with open(os.open(LOG, log_flags, 0o600), "ab") as log, printed.open("wb") as output:
+    with _open_log() as log, printed.open("wb") as output:
         log_start, had_token = log.seek(0, os.SEEK_END), TOKEN.exists()
-        if LOG.is_file():
-            LOG.chmod(0o600)
         asked = subprocess.run(
             [python, "-P", "-c", _ASK_TOKEN], stdout=subprocess.PIPE, stderr=log, **options
         )
@@ -136,10 +123,7 @@ def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease:
         command = [python, "-P", "-m", "outboard", *arguments]
         token = asked.stdout.splitlines()[-1].decode()
         if record["port"] is None:
-            # A home folder's path may be too long for one, or its file system have none.
-            record["path"] = os.path.join(
-                tempfile.mkdtemp(prefix="outboard-", dir="/tmp"), "socket"
-            )
+            record["path"] = os.path.join(_make_socket_folder(), "socket")
             command.append(f"--socket={record['path']}")
             # With a token of its own, its clients cannot be relayed to a port of this user's.
             token = variables["RGPU_TOKEN"] = hmac.new(
@@ -152,31 +136,59 @@ def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease:
             users = str(_FOLDER / f"{record['name']}.users")
             command = [*command[:4], "lease-server", "--", users, *lease, *command]
         server = subprocess.Popen(
-            command, stdout=output, stderr=log, start_new_session=True, **options
+            outliving_the_login(command),
+            stdout=output,
+            stderr=log,
+            start_new_session=True,
+            **options,
         )
     # Recorded at once, as not ready, so that an interrupted deployment leaves no stranger behind.
-    record |= {"pid": server.pid, "birth": _birth(server.pid), "token": token, "paths": paths}
-    write_record(path, record | {"port": None, "log_start": log_start})
-    in_use = {
-        p for other in ROOT.glob("servers/*/*.json") for p in read_record(other).get("paths", ())
+    record |= {
+        "pid": server.pid,
+        "birth": _processes.birth(server.pid),
+        "token": token,
+        "paths": paths,
     }
-    for folder in (ROOT / "code").iterdir():
-        if str(folder) not in in_use:
-            shutil.rmtree(folder, ignore_errors=True)
+    write_record(path, record | {"port": None, "log_start": log_start})
+
+
+def _open_log() -> IO[bytes]:
+    """Only a write tells that a disk or a quota is full."""
+    for path in dict.fromkeys((log_path(), LOGS[1])):
+        try:
+            if path.exists() and path.stat().st_size > MAX_LOG_BYTES:
+                path.replace(f"{path}.old")
+            with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600), "ab") as log:
+                log.write(time.strftime("outboard: %Y-%m-%d %H:%M:%S starting\n").encode())
+            if path.is_file():
+                path.chmod(0o600)
+            break
+        except OSError:
+            if path == LOGS[1]:
+                raise
+    return path.open("ab")
+
+
+def _make_socket_folder() -> str:
+    """A home folder's path may be too long for a socket, or its file system have none."""
+    for parent in _SOCKET_PLACES[:-1]:
+        with contextlib.suppress(OSError):
+            return tempfile.mkdtemp(prefix="outboard-", dir=parent)
+    return tempfile.mkdtemp(prefix="outboard-", dir=_SOCKET_PLACES[-1])
 
 
 def await_listening(name: str, seconds: float) -> None:
     path, deadline = _FOLDER / f"{name}.json", time.monotonic() + seconds
     record = read_record(path)
-    while not select.select([sys.stdin], [], [], 0.05)[0]:
-        is_alive = _is_alive(record)
+    while not has_input(0.05):
+        is_running = is_alive(record)
         if found := re.search(r"^LISTENING \S+:(\S+)\n", _pass_on_notes(name), re.MULTILINE):
             place = {"socket": found[1]} if "path" in record else {"port": int(found[1])}
             write_record(path, record | place)
             return
-        if not is_alive or time.monotonic() > deadline:
+        if not is_running or time.monotonic() > deadline:
             stop(name)
-            how = f"was not ready in {seconds:g} s" if is_alive else "exited"
+            how = f"was not ready in {seconds:g} s" if is_running else "exited"
             raise _death(
                 f"The server {how}",
                 record.get("log_start", 0),
@@ -200,11 +212,12 @@ def _death(what: str, log_start: int) -> CannotDeploy:
     lines = logs(log_start).splitlines()
     is_traceback = "Traceback (most recent call last):" in lines
     cause = "\n".join(lines[-1:] if is_traceback else lines[-24:]) or "It logged nothing."
-    return CannotDeploy(f"{what}:\n{cause}", f"\nThe log is {LOG} on the host (~/opserver.log).")
+    usual = " (~/opserver.log)" if log_path() == LOGS[0] else ""
+    return CannotDeploy(f"{what}:\n{cause}", f"\nThe log is {log_path()} on the host{usual}.")
 
 
 def logs(start: int = 0) -> str:
-    with contextlib.suppress(FileNotFoundError), LOG.open("rb") as file:
+    with contextlib.suppress(FileNotFoundError), log_path().open("rb") as file:
         first = max(start, file.seek(0, os.SEEK_END) - LOG_TAIL_BYTES)
         file.seek(first)
         text = file.read(LOG_TAIL_BYTES).decode(errors="replace")
@@ -216,7 +229,7 @@ def doctor(name: str) -> str:
     """Return the JSON of `outboard doctor`, run as this server is."""
     record = read_record(_FOLDER / f"{name}.json")
     command = [record["python"], "-P", "-m", "outboard", "doctor", "--json"]
-    variables = environment(*record["paths"]) | {"RGPU_OPSERVER": ""}
+    variables = variables_with(record["paths"]) | {"RGPU_OPSERVER": ""}
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, env=variables)
     return done.stdout.decode(errors="replace")
 
@@ -227,13 +240,13 @@ def stop(name: str) -> None:
     for number in (signal.SIGTERM, signal.SIGKILL):
         deadline = time.monotonic() + STOP_SECONDS
         with contextlib.suppress(ProcessLookupError):
-            if _is_alive(record):
+            if is_alive(record):
                 os.kill(record["pid"], number)
-        while _is_alive(record) and time.monotonic() < deadline:
+        while is_alive(record) and time.monotonic() < deadline:
             time.sleep(0.02)
     _remove_socket(record)
-    for kind in ("out", "users"):
-        (_FOLDER / f"{name}.{kind}").unlink(missing_ok=True)
+    for path in _FOLDER.glob(f"{name}.*"):
+        path.unlink(missing_ok=True)
 
 
 def _remove_socket(record: dict[str, Any]) -> None:
@@ -244,22 +257,21 @@ def _remove_socket(record: dict[str, Any]) -> None:
 
 
 def stop_all() -> None:
-    for record in list(_records()):
+    for record in list(records()):
         stop(record["name"])
 
 
 def hold(name: str) -> bool:
     """Count as a user of this server from now on, though the program has yet to connect."""
     with contextlib.suppress(FileNotFoundError):
-        _held.append((_FOLDER / f"{name}.users").open("a+b"))
-        fcntl.flock(_held[-1], fcntl.LOCK_SH)
-    return _is_alive(read_record(_FOLDER / f"{name}.json"))
+        Lock(_FOLDER / f"{name}.users").take(is_shared=True)
+    return is_alive(read_record(_FOLDER / f"{name}.json"))
 
 
 def watch(name: str) -> None:
     """Return when the client speaks or leaves, or the server dies without being told to stop."""
-    while not select.select([sys.stdin], [], [], 1)[0]:
+    while not has_input(1):
         _pass_on_notes(name)
         record = read_record(_FOLDER / f"{name}.json")
-        if record and not _is_alive(record):
+        if record and not is_alive(record):
             return

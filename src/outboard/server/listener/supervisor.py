@@ -5,6 +5,7 @@ It imports torch, so that a forked session starts at once.
 
 import collections
 import contextlib
+import json
 import os
 import re
 import secrets
@@ -13,9 +14,11 @@ import signal
 import socket
 import time
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 
+from outboard import settings
 from outboard.server import folders
 from outboard.server.listener.accept import Listener, Log
 from outboard.server.memory import upload_cache
@@ -23,7 +26,7 @@ from outboard.server.options import Options
 from outboard.server.session import control
 from outboard.server.session.process import run_session
 from outboard.wire import handshake, proof
-from outboard.wire.handshake import End, Refusal, Resume
+from outboard.wire.handshake import End, Hello, Refusal, Resume
 
 MAX_REMEMBERED_ENDINGS = 1024
 MAX_LINE_BYTES = 2000
@@ -61,6 +64,7 @@ class _Child:
     process: int
     reports: _Lines
     output: _Lines
+    hello: Hello
     attempt: int = 0
     ending: str = ""
     assertion: str = ""  # A device-side assert's text is only printed.
@@ -82,7 +86,7 @@ class Supervisor(Listener):
         decoded = handshake.decode_hello(hello)
         request, refusal = decoded.request, handshake.check_release(decoded, str(torch.__version__))
         if refusal is None and request is None:
-            refusal = self._start(connection, peer, decoded.gpus)
+            refusal = self._start(connection, peer, decoded)
         elif refusal is None and request is not None:
             refusal = self._resume_or_end(request, connection, peer)
         if refusal:
@@ -90,7 +94,8 @@ class Supervisor(Listener):
                 self.log(f"refused {peer}: {refusal.cause}", False)
             connection.send(handshake.encode(refusal))
 
-    def _start(self, connection: socket.socket, peer: str, gpus: tuple[int, ...]) -> Refusal | None:
+    def _start(self, connection: socket.socket, peer: str, hello: Hello) -> Refusal | None:
+        gpus = hello.gpus
         if max(gpus, default=0) >= (count := len(self._options.facts.gpus)):
             return Refusal(
                 f"The program asks for GPU {max(gpus)}, and the server offers {count}.",
@@ -119,13 +124,24 @@ class Supervisor(Listener):
             cause = f"It cannot start a process: {error.strerror}."
             return Refusal(cause, "Try again when its machine is less busy.")
         self._last_number += 1
-        child = _Child(name, self._last_number, process, _Lines(reports), _Lines(output))
+        child = _Child(name, self._last_number, process, _Lines(reports), _Lines(output), hello)
         self._children[name] = child
         for source in (reports, output):
             source.setblocking(False)
             self.selector.register(source, selectors.EVENT_READ, lambda: self._read_output(child))
         self._log_event(child, f"opened for {peer}, in process {process}")
+        self._note_sessions()
         return None
+
+    def _note_sessions(self) -> None:
+        """For `outboard deploy --status`, which reads the file through the agent."""
+        if file := settings.SESSIONS_FILE.read():
+            sessions = {
+                child.process: {"program": child.hello.program, "origin": child.hello.origin}
+                for child in self._children.values()
+            }
+            with contextlib.suppress(OSError):
+                Path(file).write_text(json.dumps({"version": 1, "sessions": sessions}))
 
     def _resume_or_end(
         self, request: Resume | End, connection: socket.socket, peer: str
@@ -214,12 +230,14 @@ class Supervisor(Listener):
                 self.selector.unregister(lines.source)
             lines.source.close()
         code = os.waitstatus_to_exitcode(status)
-        has_crashed = code not in (0, -signal.SIGKILL)
+        has_crashed = code not in (0, -signal.SIGKILL, -signal.SIGTERM)
         if not child.ending:
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
             child.ending = f"its process crashed ({how})"
             if code == -signal.SIGKILL:
                 child.ending = "its process was killed, perhaps because the host ran out of memory"
+            elif code == -signal.SIGTERM:
+                child.ending = "it was ended on the host, as by `outboard deploy --end-session`"
         ending = f"{child.ending.rstrip('.')}. {child.assertion}".strip()
         self._log_event(child, f"ended: {ending}")
         self._endings[child.name] = Refusal(

@@ -36,7 +36,7 @@ void say_once(const std::string& text) {
 }
 
 int lacks(const std::string& what) {
-  say_once(what + " is not implemented in the CUDA shim.");
+  say_once(what + " is not implemented in the CUDA shim. `outboard run --on-host` needs no shim.");
   return kNotSupported;
 }
 

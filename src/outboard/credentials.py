@@ -38,7 +38,8 @@ def ensure_token() -> str:
         pass
     except OSError as error:
         raise BadSetting(
-            f"Cannot write the token file {path}: {error.strerror}.", "Set RGPU_TOKEN instead."
+            f"Cannot write the token file {path}: {error.strerror}.",
+            "Set XDG_CONFIG_HOME to a folder that you can write, or set RGPU_TOKEN.",
         ) from error
     if token := _read(path):
         return token

@@ -6,10 +6,10 @@ This uses only the standard library, because the deploy agent runs it on a bare 
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 from outboard.errors import BadSetting
 
@@ -56,7 +56,7 @@ class Format:
         """`convert` gets the fields in today's version, and raises ValueError for wrong ones."""
         try:
             with path.open("rb") as file:
-                data = file.read(self.max_bytes + 1)
+                data = b"".join(_pieces(file, self.max_bytes + 1))
             if len(data) > self.max_bytes:
                 raise ValueError(f"it is over {self.max_bytes >> 10} kB")
             fields = self.parse(data.decode("utf-8-sig"))
@@ -70,6 +70,13 @@ class Format:
             is_missing = isinstance(error, FileNotFoundError | NotADirectoryError)
             kind = Missing if is_missing else Unreadable
             raise kind(f"{path} cannot be used: {error}.", self.advice) from None
+
+
+def _pieces(file: IO[bytes], most_bytes: int) -> Iterator[bytes]:
+    """One read would ask the system for all that memory at once."""
+    while piece := file.read(min(most_bytes, 4 << 20)):
+        most_bytes -= len(piece)
+        yield piece
 
 
 def write(path: Path, data: bytes, may_replace: bool = True) -> None:

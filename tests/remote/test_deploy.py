@@ -140,7 +140,7 @@ def test_what_a_host_lacks_is_named_before_any_download(host):
     assert_dead(host.deploy(), "no working NVIDIA driver", "NVIDIA-SMI has failed", "--device cpu")
     fake(host, "nvidia-smi", "case $1 in *driver*) echo 470.57.02;; *) echo 8.0;; esac")
     assert_dead(host.deploy(), "too old: it is 470.57.02", "525" if HAS_CUDA_12 else "580")
-    fake(host, "old", "echo '[[3, 8, 10], [], {}]'")
+    fake(host, "old", "[ $1 = -V ] && echo Python 3.8.10")
     assert_dead(host.deploy("--remote-python", "old"), "3.11 or later", "too old: Python 3.8.10")
     assert_dead(host.deploy("--remote-python", "/no/python"), "/no/python does not run")
     prefix = "import shutil, types; shutil.disk_usage = lambda _: types.SimpleNamespace(free=10**9)"

@@ -235,7 +235,7 @@ def test_sessions_are_shown_and_ended_one_at_a_time(deployed, tmp_path):
     assert "in use" in deployed.deploy("--restart").stderr
     assert "There is no session" in deployed.deploy("--end-session", os.getpid()).stderr
     rig.output_of(deployed.deploy("--end-session", client["id"]))
-    assert "--end-session" in named.communicate("\n", timeout=rig.PATIENCE)[1]
+    assert "was told to stop" in named.communicate("\n", timeout=rig.PATIENCE)[1]
     assert other.communicate("\n", timeout=rig.PATIENCE)[0] == "[0.0, 40.0, 80.0]\n"
     (before,) = status(deployed)
     rig.output_of(deployed.deploy("--restart"))

@@ -124,6 +124,13 @@ def test_a_file_that_an_unfetched_run_changed_is_not_set_back(laptop):
     assert rig.output_of(laptop.run(*add)) == "1"
 
 
+def test_what_is_written_beside_the_project_is_named_and_not_removed_unasked(laptop):
+    done = laptop.run("--", "sh", "-c", "echo >../results")
+    assert "outside the project" in done.stderr and "/0/results" in done.stderr
+    assert "/0/results" in laptop.runs("remove", laptop.listed()[0]["name"]).stderr
+    assert len(laptop.listed()) == 1
+
+
 def test_two_runs_at_once_keep_their_own_code_and_results(laptop, tmp_path):
     gate = tmp_path / "gate"
     wait = f"while [ ! -e {gate} ]; do sleep 0.05; done; cat value earlier >result"

@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from outboard.cli.output import confirm_loss, say
-from outboard.cli.serve import DEVICE_HELP, Imports, check_device
+from outboard.cli.server_options import DEVICE_HELP, Imports, check_device
 from outboard.cli.ssh_options import (
     Identity,
     IndexUrl,

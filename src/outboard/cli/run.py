@@ -8,7 +8,7 @@ import typer
 from outboard import settings
 from outboard.cli.output import as_usage_error, say, show
 from outboard.cli.programs import Program, command_for
-from outboard.cli.serve import DEVICE_HELP, Devices, Imports, check_device
+from outboard.cli.server_options import DEVICE_HELP, Devices, Imports, check_device
 from outboard.cli.ssh_options import (
     Identity,
     IndexUrl,
@@ -23,7 +23,6 @@ from outboard.cli.ssh_options import (
 from outboard.remote.target import Target
 from outboard.runs import servers, starting
 from outboard.runs.task import Ending, Gpus, Here, OnHost, Place, Task
-from outboard.shim import build
 from outboard.wire.plans import MAX_DEVICES
 
 
@@ -145,7 +144,7 @@ def run(
         place = OnHost(tuple(includes or ()), detach, fresh)
     else:
         variables |= servers.alias_variables(0 if no_cuda_alias or shim else gpus or 1)
-        variables |= build.variables_for(build.build(say)) if shim else {}
+        variables |= _shims_variables() if shim else {}
     source: Target | str | None = None
     if host is not None:
         how = ssh_port, identity, tuple(ssh_options or ()), timeout, device, remote_port
@@ -156,6 +155,12 @@ def run(
             source = servers.address_of(server, Here(shim))
     chosen = Gpus(source, gpus, device, devices, tuple(imports or ()))
     finish(starting.run(Task(program, variables), chosen, place, say))
+
+
+def _shims_variables() -> dict[str, str]:
+    from outboard.shim import build  # Every other run starts sooner without it.
+
+    return build.variables_for(build.build(say))
 
 
 def _variable(given: str) -> tuple[str, str]:

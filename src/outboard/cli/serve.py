@@ -2,7 +2,6 @@
 
 import functools
 import ipaddress
-import re
 import socket
 import sys
 import time
@@ -12,39 +11,19 @@ import typer
 
 from outboard import credentials, settings
 from outboard.cli.output import say
+from outboard.cli.server_options import DEVICE_HELP, Devices, Imports, check_device
 from outboard.errors import CannotServe
 from outboard.server import ports, starting
 from outboard.wire.address import HostPort, SocketPath
 from outboard.wire.handshake import TEST_MODE, DeviceFacts
-from outboard.wire.plans import MAX_DEVICES
 
-DEVICE_HELP = "cuda for all visible GPUs, cuda:N for one, or cpu for a test mode with no GPU."
+OwnSocket = Annotated[str | None, typer.Option("--socket", hidden=True)]
 
 
 def _check_fraction(value: float | None) -> float | None:
     if value is not None and not 0 < value <= 1:
         raise typer.BadParameter("it must be above 0 and at most 1, such as 0.5.")
     return value
-
-
-def check_device(text: str | None) -> str | None:
-    name = text and text.strip().lower()
-    if name is not None and not re.fullmatch(r"cpu|cuda(:(0|[1-9][0-9]?))?", name):
-        raise typer.BadParameter(f"it is {name[:40]!r}. Use cuda, cuda:N or cpu.")
-    return name
-
-
-Devices = Annotated[
-    int | None,
-    typer.Option(min=1, max=MAX_DEVICES, help="Offer this many devices. The CPU can be several."),
-]
-OwnSocket = Annotated[str | None, typer.Option("--socket", hidden=True)]
-Imports = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--import", metavar="MODULE", help="Add the custom operations of this module or .py file."
-    ),
-]
 
 
 def serve(

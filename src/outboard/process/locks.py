@@ -1,7 +1,8 @@
-"""Locks on files, which end with their holder. These need Linux.
+"""Locks on files, which end with their holder.
 
 Some network disks refuse `flock`. There a holder leaves a claim beside the file, named for its
-process, and a claim counts while that process lives. So it excludes only this machine's processes.
+process, and a claim counts while that process lives. So it excludes only this machine's processes,
+and needs Linux.
 """
 
 import contextlib

@@ -84,7 +84,7 @@ class Connection:
                     start_thread(lambda: probed.append(self._probe()))
                 if probed:
                     self._judge_start_up(*probed[0])
-            if self._is_shared and waited > _STALE_MASTER_SECONDS:
+            if self._is_shared and waited > self._target.timeout_or(_STALE_MASTER_SECONDS):
                 raise StaleMaster(f"Your open connection to {host} does not answer.")
             if waited > _SLOW_LOGIN_SECONDS and not has_told:
                 has_told = True

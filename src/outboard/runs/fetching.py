@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from outboard import private, settings
 from outboard.errors import CannotRun, ProtocolError
@@ -21,6 +21,8 @@ from outboard.runs import landing
 from outboard.runs.records import Ledger, RunRecord
 from outboard.runs.sending import Progress
 from outboard.units import size_text
+
+T = TypeVar("T")
 
 MAX_NAMED = 10
 
@@ -67,15 +69,18 @@ class Fetch:
             raise CannotRun(
                 f"The project's folder, {self._root}, is gone.", "Make it again to fetch into it."
             )
-        listed = [Result.of(each) for each in login.ask("list_results", self.record.name)]
+        batches = login.stream("list_results", self.record.name)
+        listed = [Result.of(each) for batch in batches for each in batch.value or ()]
         wanted = self._choose(listed)
         for link in (each for each in wanted if each.mark[0] == LINK):
             self._land([(link, link.mark[3], None)])
-        self._download(login, [each for each in wanted if each.mark[0] != LINK])
+        for some in _batches([each for each in wanted if each.mark[0] != LINK]):
+            self._download(login, some)
         is_complete = self.view["state"] not in ACTIVE and all(
             each.is_fetched or each.path in self.fetched for each in listed
         )
-        login.ask("note_fetched", self.record.name, self.fetched, is_complete)
+        for marks in _batches(list(self.fetched.items())) or [[]]:
+            login.ask("note_fetched", self.record.name, dict(marks), is_complete)
         if not self.failed:
             shutil.rmtree(drafts_of(self.record.name), ignore_errors=True)
 
@@ -115,8 +120,6 @@ class Fetch:
         return objection
 
     def _download(self, login: Login, wanted: list[Result]) -> None:
-        if not wanted:
-            return
         folder = private.make_folder(drafts_of(self.record.name))
         drafts = [folder / digest_of([each.path, each.mark]) for each in wanted]
         sizes = [draft.stat().st_size if draft.exists() else 0 for draft in drafts]
@@ -176,6 +179,10 @@ class Fetch:
         if left := self.refused | self.failed:
             lines = [f"{path[:200]}: {why}" for path, why in left.items()]
             self.say(f"Not fetched from {self.view['folder']} on the host:{some_of(lines)}")
+        if strays := self.view["strays"]:
+            self.say(
+                f"These were written outside the project, and stay on the host:{some_of(strays)}"
+            )
         if self.large:
             largest = sorted(self.large.items(), key=lambda item: -item[1])
             self.say(
@@ -184,6 +191,10 @@ class Fetch:
                 + some_of([f"{size_text(size)}  {path}" for path, size in largest])
                 + f"\nA later run finds them. To get them: outboard runs fetch {name} --all"
             )
+
+
+def _batches(items: list[T]) -> list[list[T]]:
+    return [items[start : start + results.BATCH] for start in range(0, len(items), results.BATCH)]
 
 
 def drafts_of(name: str) -> Path:

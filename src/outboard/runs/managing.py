@@ -14,7 +14,7 @@ from outboard.remote.reconnecting import Link
 from outboard.remote.target import Say, Target
 from outboard.runs import records
 from outboard.runs.attaching import Attachment, Follower, Left
-from outboard.runs.fetching import Fetch, drafts_of
+from outboard.runs.fetching import Fetch, drafts_of, some_of
 from outboard.runs.on_host import Start
 from outboard.runs.records import RunRecord
 from outboard.runs.task import Ending, Gpus, OnHost, Task
@@ -152,6 +152,8 @@ def stop(name: str, say: Say) -> tuple[View, View]:
 def losses(views: Sequence[View]) -> list[str]:
     """Say what removing these would end or delete."""
     going = [f"{view['name']} has not ended." for view in views if view["state"] in ACTIVE]
+    strays = dict.fromkeys(path for view in views for path in view["strays"])
+    going += [f"These were written outside the project:{some_of(list(strays))}"] if strays else []
     return going + [
         f"{view['name']} has {view['unfetched_files']:,} file(s) that were never fetched."
         for view in views

@@ -3,10 +3,13 @@
 import os
 import shlex
 import socket
+from collections.abc import Callable, Container
+from concurrent.futures import Future
 from typing import Any
 
 from outboard import settings
 from outboard.errors import CannotRun
+from outboard.process.threads import start_thread
 from outboard.remote import deployment
 from outboard.remote.environment import no_driver
 from outboard.remote.installation import this_installation
@@ -23,6 +26,21 @@ MAX_TRIES = 3  # At sending files that keep changing.
 _OUTBOARD = "outboard.cli.main:main"
 
 
+def _in_background(job: Callable[[], manifest.Contents]) -> Future[manifest.Contents]:
+    """Files are read while ssh logs in."""
+    future = Future[manifest.Contents]()
+
+    def run() -> None:
+        try:
+            this_installation()
+            future.set_result(job())
+        except Exception as error:
+            future.set_exception(error)
+
+    start_thread(run)
+    return future
+
+
 class Start:
     """Making one checks all that needs no host. Calling it again after a break is safe."""
 
@@ -31,25 +49,18 @@ class Start:
         self._task, self._gpus, self._place, self._say = task, gpus, place, say
         self._project = Project.here()
         self.streams = terminal.DETACHED if place.is_detached else terminal.streams()
-        self._contents = self._read_project()
-        self._check_program()
+        files = self._project.files(place.includes)
+        self._check_program(files)
+        self._reading = _in_background(lambda: manifest.describe(self._project, files))
         program = label_for(task.words) or os.path.basename(task.words[0].split(" ")[0])
         self.record = RunRecord.new(gpus.source, self._project.root, program)
         self.may_have_started = False
-        if links := self._contents.outward_links:
-            say(
-                "These links lead out of the project, so on the host they mean its own files. "
-                f"--include sends what one leads to.{some_of(links)}"
-            )
 
-    def _read_project(self) -> manifest.Contents:
-        return manifest.describe(self._project, self._project.files(self._place.includes))
-
-    def _check_program(self) -> None:
+    def _check_program(self, sent: Container[str]) -> None:
         given = self._task.words[0]
         if os.path.isabs(given) or not (given.endswith(".py") or "/" in given):
             return
-        path, sent = self._project.path_of(given), self._contents.manifest
+        path = self._project.path_of(given)
         if path is None:
             raise CannotRun(
                 f"{given} is outside the project, {self._project.root}.",
@@ -69,9 +80,10 @@ class Start:
         name, root = self.record.name, self._project.root
         if self.may_have_started and login.ask("list_runs", [name], False):
             return
-        task = self._describe(login)
+        contents = self._reading.result()
+        task = self._describe(login, contents.uses_outboard)
         for _ in range(MAX_TRIES):
-            files = self._contents.manifest
+            files = contents.manifest
             with Ledger.of(root) as ledger:
                 ledger.note_sent(files, self.record.started)
             lacking = sending.offer(login, (ledger.id, root.name), name, files)
@@ -81,14 +93,14 @@ class Start:
                 self.may_have_started = True
                 answer = login.ask("start_run", task)
                 if not (lacking := answer.get("lacking")):
-                    return self._tell(answer)
-            self._contents = self._read_project()
+                    return self._tell(answer, contents.outward_links)
+            contents = manifest.describe(self._project, self._project.files(self._place.includes))
         raise CannotRun(
             f"{lacking[0][0]} keeps changing while it is sent.",
             "Stop what writes it, or name it in .gitignore.",
         )
 
-    def _describe(self, login: Login) -> dict[str, Any]:
+    def _describe(self, login: Login, uses_outboard: bool) -> dict[str, Any]:
         """Return the task as the agent takes it, with all that it needs in place."""
         asked, say = login.target, self._say
         target = deployment.completed(asked, deployment.survey(login).choices)
@@ -107,7 +119,9 @@ class Start:
         else:
             found = packages.find(self._project.root, self._project.folder, facts["machine"])
             python = environment.for_program(login, target, facts, found, say)
-        paths, lease = self._outboard(login, target, facts, python, is_leased)
+        words = " ".join(self._task.words)
+        is_imported = uses_outboard or "rgpu" in words or "outboard" in words
+        paths, lease = self._outboard(login, target, facts, python, is_imported, is_leased)
         commands = found.commands | {"outboard": _OUTBOARD}
         scripts = {f"bin/{k}": packages.script_for(python.path, v) for k, v in commands.items()}
         own = Gpus(
@@ -139,11 +153,16 @@ class Start:
         }
 
     def _outboard(
-        self, login: Login, target: Target, facts: Any, python: Python, is_leased: bool
+        self,
+        login: Login,
+        target: Target,
+        facts: Any,
+        python: Python,
+        is_imported: bool,
+        is_leased: bool,
     ) -> tuple[list[str], list[str]]:
         """Return what the program gets on its path, and the command that takes its lease."""
-        code, words = this_installation().code.put(login), " ".join(self._task.words)
-        is_imported = self._contents.uses_outboard or "rgpu" in words or "outboard" in words
+        code = this_installation().code.put(login)
         if not (is_imported or is_leased):
             return [code], []
         runner, added = environment.for_outboard(login, target, facts, [python.path], self._say)
@@ -180,7 +199,12 @@ class Start:
             )
         return {settings.GPU_MASK: ",".join(every[: count or 1])}
 
-    def _tell(self, answer: dict[str, Any]) -> None:
+    def _tell(self, answer: dict[str, Any], outward_links: list[str]) -> None:
+        if outward_links:
+            self._say(
+                "These links lead out of the project, so on the host they mean its own files. "
+                f"--include sends what one leads to.{some_of(outward_links)}"
+            )
         for name in answer.get("forgotten", ()):
             records.forget(name)
         root = self._project.root

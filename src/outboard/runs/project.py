@@ -7,6 +7,7 @@ import stat
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -146,16 +147,20 @@ def _in_git(root: Path, prefix: str) -> Iterator[str]:
         return plain[folder]
 
     _read_ignored(root)
-    for path in dict.fromkeys(_git(root, "--cached", "--others", "--exclude-standard")):
+    with ThreadPoolExecutor() as pool:
+        untracked = pool.submit(_git, root, "--others", "--directory")
+        wanted = _git(root, "--cached", "--others", "--exclude-standard")
+    top = f"{root}/"
+    for path in dict.fromkeys(wanted):
         path = path.removesuffix("/")
         if not is_plain(path.rpartition("/")[0]):
             continue
-        if not _is_folder(f"{root}/{path}"):
+        if not _is_folder(top + path):
             yield prefix + path
         elif os.path.lexists(root / path / ".git"):  # A submodule, or another repository.
             yield from _in_git(root / path, f"{prefix}{path}/")
     # A program may expect to find an empty folder, ignored or not, such as one for checkpoints.
-    for path in _git(root, "--others", "--directory"):
+    for path in untracked.result():
         if path.endswith("/") and is_plain(path[:-1]):
             yield from _empty_folders(root / path, prefix + path[:-1])
 

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from outboard import private, settings, stored
 from outboard.errors import BadSetting, CannotRun
+from outboard.process.locks import holding
 from outboard.remote.agent.runs.records import LISTS, NAME
 from outboard.remote.agent.runs.trees import FOLDER, Manifest
 from outboard.remote.target import Say, Target
@@ -125,7 +124,7 @@ class Ledger:
             raise CannotRun(
                 f"Cannot write {path}: {error.strerror}.", "Set XDG_DATA_HOME."
             ) from None
-        with filelock.FileLock(path.with_suffix(".lock")):
+        with holding(path.with_suffix(".lock")):
             try:
                 before = LISTS.read(path, dict)
             except stored.Missing:

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TypeAlias
 
+from outboard.errors import ProtocolError
 from outboard.remote.agent.runs import trees
-from outboard.remote.agent.runs.trees import Manifest
+from outboard.remote.agent.runs.trees import FILE, PROGRAM, Manifest
 from outboard.remote.login import Login
 from outboard.remote.target import Say
 from outboard.units import size_text
@@ -40,6 +41,8 @@ def offer(login: Login, project: Sequence[str], run: str, manifest: Manifest) ->
 
 def send(login: Login, root: Path, manifest: Manifest, lacking: Lacking, say: Say) -> None:
     """A file that has changed since the manifest is dropped by the host, which then asks again."""
+    if not all(path in manifest and manifest[path][0] in (FILE, PROGRAM) for path, _ in lacking):
+        raise ProtocolError("The host asked for a file that is not in the project.")
     total_bytes = sum(manifest[path][1] - offset for path, offset in lacking)
     progress = Progress("Sending", len(lacking), total_bytes, say)
     for path, offset in lacking:

@@ -24,43 +24,45 @@ from outboard.remote.agent.spawning import logins_path, variables_with
 ENVIRONMENTS = ROOT / "environments"
 RECORD = "outboard.json"  # In a program's environment: what it has, and what it lacks.
 UNUSED_SECONDS = 30 * 24 * 3600
-# Any Python 3 can run this.
 _INSPECT = """
-import json, sys
+import importlib.metadata, json, sys
 own = [path for path in sys.path if path]
 sys.path[:] = own + json.loads(sys.argv[1])
 def version(name):
     try:
-        import importlib.metadata
         return importlib.metadata.version(name)
     except ImportError:
         return None
-found = dict((name, version(name)) for name in sys.argv[2:])
-print("\\n" + json.dumps([sys.version_info[:3], own, found]))
+print("\\n" + json.dumps([own, {name: version(name) for name in sys.argv[2:]}]))
 """
 
 
 def inspect(python: str, names: list[str]) -> dict[str, Any]:
-    """Return a Python's own place, version and packages, and the path that it should be given."""
+    """Return a Python's own place and version.
+
+    If it can run outboard, also return these packages' versions, and the path to give it.
+    """
     undo = "or give --remote-python '' to have an environment made."
     if not (found := shutil.which(os.path.expanduser(python))):
         raise CannotDeploy(f"{python} does not run: the host has none.", f"Name another, {undo}")
-    done = subprocess.run(
-        [found, "-c", _INSPECT, json.dumps(logins_path()), *names],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        env=variables_with(),
-        cwd="/",
-    )
+    said, own, packages = _output_of(found, "-V"), list[str](), dict.fromkeys(names)
     try:
-        version, own, packages = json.loads(done.stdout.splitlines()[-1])
+        version = list(map(int, re.findall(r"Python (\d+)\.(\d+)\.(\d+)", said)[0]))
+        if names and version >= [3, 11]:
+            said = _output_of(found, "-c", _INSPECT, json.dumps(logins_path()), *names)
+            own, packages = json.loads(said.splitlines()[-1])
     except (ValueError, IndexError, TypeError):
-        text = done.stderr.decode(errors="replace").strip()[-500:]
-        raise CannotDeploy(f"{python} does not run: {text}", f"Repair it, {undo}") from None
+        raise CannotDeploy(f"{python} does not run: {said[-500:]}", f"Repair it, {undo}") from None
     # The login's PYTHONPATH may add to an environment, but hides nothing in it.
     paths = [*own, *logins_path()] if logins_path() else []
     python = os.path.abspath(found)
     return {"python": python, "version": version, "packages": packages, "paths": paths}
+
+
+def _output_of(*command: str) -> str:
+    options: Any = {"stdin": subprocess.DEVNULL, "env": variables_with(), "cwd": "/"}
+    done = subprocess.run(command, capture_output=True, **options)
+    return str((done.stderr + done.stdout).decode(errors="replace").strip())
 
 
 def find_python(version: str) -> str | None:
@@ -150,7 +152,7 @@ def make_program_environment(
     """
     folder, pins = ENVIRONMENTS / name, wanted["pins"]
     family = base or os.path.realpath(python)
-    if is_new := not find_environment(name):
+    if not find_environment(name):
         _delete_unused()
         _make_empty(folder, python)
         seed = _last_of(family) or (ENVIRONMENTS / base if base else None)
@@ -165,9 +167,6 @@ def make_program_environment(
             installer.run("uninstall", "--yes", "--quiet", *unwanted)
         lacking = _install_each(installer, changed, ["--no-deps"])
         lacking += _install_each(installer, wanted["rooted"], wanted["torch"])
-        # A pin that failed must not be met by another version, which torch may have brought.
-        if is_new and (failed := [key for key in lacking if key in pins]):
-            installer.run("uninstall", "--yes", "--quiet", "--quiet", *failed)
     has = {key: line for key, line in pins.items() if key not in lacking}
     named = [(pins | wanted["rooted"])[key] for key in lacking]
     write_record(folder / RECORD, {"family": family, "pins": has, "lacking": named})
@@ -183,7 +182,7 @@ def _install_each(installer: pip.Pip, lines: dict[str, str], first: list[str]) -
         installer.install("--no-warn-conflicts", *first, *lines.values())
         return []
     except pip.PipFailed as error:
-        if error.is_hosts_fault or not lines:
+        if not (lines and installer.may_blame_a_package(error)):
             raise
         words = set(re.findall(r"[\w.-]+", " ".join(error.last_lines).lower().replace("_", "-")))
     if len(lines) == 1:

@@ -5,6 +5,7 @@ import errno
 import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -77,3 +78,7 @@ def _answer(function: Callable[..., Any], arguments: list[Any]) -> None:
                 "XDG_CONFIG_HOME at the top of the host's ~/.bashrc, to a disk that has room."
             )
         tell("problem", [f"On the host: {error}.", step])
+    except EOFError:
+        raise
+    except Exception:  # To die would look like a broken link, and be tried again.
+        tell("problem", [f"Outboard failed on the host:\n{traceback.format_exc(-3)}", "Report it."])

@@ -30,21 +30,21 @@ _SOURCES = (
 )
 _SECTIONS = ("global", "install", ":env:")  # Each overrides those before it.
 _NOISE = re.compile(r"\s*(Requirement already|Using cached|WARNING: Location|Processing |Link )")
-# After one of these, no package is to blame.
-_HOSTS_FAULT = re.compile(
-    "No space left|Disk quota|Read-only file|Retrying .*total=0|ConnectionError|ReadTimeout"
-    "|SSLError|ProxyError|ProtocolError|Could not fetch URL"
+_DISK_FAULT = re.compile("No space left|Disk quota|Read-only file")
+_NETWORK_FAULT = re.compile(
+    "Retrying .*total=0|ConnectionError|ReadTimeout|SSLError|ProxyError|ProtocolError"
+    "|Could not fetch URL"
 )
 
 
 class PipFailed(CannotDeploy):
-    def __init__(self, last_lines: Sequence[str], is_hosts_fault: bool) -> None:
+    def __init__(self, last_lines: Sequence[str], fault: str) -> None:
         super().__init__(
             f"pip failed on the host: {' '.join(last_lines)}",
             "\nCheck its network and disk, and try again. --index-url names a mirror, and "
             "--remote-python an environment that already has the packages.",
         )
-        self.last_lines, self.is_hosts_fault = last_lines, is_hosts_fault
+        self.last_lines, self.fault = last_lines, fault
 
 
 @dataclass(frozen=True)
@@ -54,6 +54,14 @@ class Pip:
 
     def install(self, *arguments: str) -> None:
         self.run("install", "--progress-bar=raw", "--no-warn-script-location", *arguments)
+
+    def may_blame_a_package(self, error: PipFailed) -> bool:
+        """One dead index among several is common, and is no reason to give up."""
+        if not error.fault or _DISK_FAULT.search(error.fault):
+            return not error.fault
+        asking = [*self.command, "index", "versions", "pip"]
+        options: Any = {"env": self.variables, "stdin": subprocess.DEVNULL, "capture_output": True}
+        return subprocess.run(asking, **options).returncode == 0
 
     def run(self, *arguments: str) -> None:
         last_lines: collections.deque[str] = collections.deque(maxlen=3)
@@ -82,7 +90,8 @@ class Pip:
                         continue
                     else:
                         last_lines.append(line[:400])
-                        fault = line[:400] if _HOSTS_FAULT.search(line) else fault
+                        if _DISK_FAULT.search(line) or (not fault and _NETWORK_FAULT.search(line)):
+                            fault = line[:400]
                     quiet_until = time.monotonic() + _PROGRESS_SECONDS
                     tell("say", f"  {line[:400]}")
             except BaseException:
@@ -90,7 +99,7 @@ class Pip:
                 raise
         if child.returncode != 0:
             first = [fault] if fault and fault not in last_lines else []
-            raise PipFailed([*first, *last_lines], bool(fault) or child.returncode < 0)
+            raise PipFailed([*first, *last_lines], fault)
 
 
 @contextlib.contextmanager

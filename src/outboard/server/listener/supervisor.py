@@ -230,14 +230,12 @@ class Supervisor(Listener):
                 self.selector.unregister(lines.source)
             lines.source.close()
         code = os.waitstatus_to_exitcode(status)
-        has_crashed = code not in (0, -signal.SIGKILL, -signal.SIGTERM)
+        has_crashed = code not in (0, -signal.SIGKILL)
         if not child.ending:
             how = signal.strsignal(-code) if code < 0 else f"exit code {code}"
             child.ending = f"its process crashed ({how})"
             if code == -signal.SIGKILL:
                 child.ending = "its process was killed, perhaps because the host ran out of memory"
-            elif code == -signal.SIGTERM:
-                child.ending = "it was ended on the host, as by `outboard deploy --end-session`"
         ending = f"{child.ending.rstrip('.')}. {child.assertion}".strip()
         self._log_event(child, f"ended: {ending}")
         self._endings[child.name] = Refusal(

@@ -28,8 +28,9 @@ def view_of(run: Run, counts_files: bool = False) -> dict[str, Any]:
     view |= {name: end.get(name) for name in ("exit_code", "ended")}
     view |= {"name": run.name, "state": state}
     view["folder"] = str(results.project_of(run).work_folder(record["number"]))
+    view["strays"] = results.strays_of(run)
     if counts_files:
-        listed = results.list_results(run.name)
+        listed = results.describe(run)
         sizes = [each["mark"][1] for each in listed if each["is_there"] and not each["is_fetched"]]
         view |= {"unfetched_files": len(sizes), "unfetched_bytes": sum(sizes)}
     return view

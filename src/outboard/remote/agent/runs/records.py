@@ -25,7 +25,7 @@ from outboard.remote.agent.base import NODE, ROOT, read_record
 RUNS = ROOT / "runs"
 NAME = re.compile(r"[a-z0-9][a-z0-9-]{0,40}-[0-9a-f]{6}")
 FRAME = struct.Struct("<BI")  # 1 for stdout or 2 for stderr, and the size of what follows.
-LISTS = stored.Format(json.loads, 256 << 20)  # The format of the records that list files.
+LISTS = stored.Format(json.loads, 1 << 30)  # The format of the records that list files.
 QUEUED, RUNNING, ENDED, STOPPED, LOST, ELSEWHERE = (
     *("queued", "running", "ended", "stopped", "lost"),
     "elsewhere",  # Another machine that shares this home has it.

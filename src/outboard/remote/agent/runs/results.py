@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import re
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,8 @@ from outboard.remote.agent.runs.trees import Mark
 
 # A larger file stays on the host until it is asked for. So do the largest, past the total.
 MAX_FILE_BYTES, MAX_TOTAL_BYTES = 500 << 20, 2 << 30
+BATCH = 20_000  # Files in one message.
+_OURS = re.compile(r"\d+(\.json)?|(manifest|left)\.json|incoming|\..*\.draft")
 
 
 def project_of(run: Run) -> Project:
@@ -58,20 +61,33 @@ def locate(places: list[Path], path: str, mark: Mark) -> Path | None:
     return next((top / path for top in places if trees.mark_of(top / path) == mark), None)
 
 
-def list_results(name: str) -> list[dict[str, Any]]:
-    run = Run.named(name)
+def describe(run: Run) -> list[dict[str, Any]]:
     results, fetched, places = results_of(run), fetched_of(run), places_of(run)
-    small = set(small_ones(results))
     return [
         {
             "path": path,
             "mark": mark,
-            "is_small": path in small,
             "is_fetched": fetched.get(path) == mark,
             "is_there": locate(places, path, mark) is not None,
         }
         for path, mark in sorted(results.items())
     ]
+
+
+def list_results(name: str) -> None:
+    described = describe(Run.named(name))
+    for start in range(0, len(described), BATCH):
+        tell("results", described[start : start + BATCH])
+
+
+def strays_of(run: Run) -> list[str]:
+    """Return what programs have written just outside the project, as to `../results`."""
+    project = project_of(run)
+    beside = [path for n in project.numbers() for path in project.work_folder(n).parent.iterdir()]
+    above = [path for path in project.folder.glob("*") if not _OURS.fullmatch(path.name)]
+    return sorted(
+        str(path) for path in (*above, *beside) if path in above or path.name != project.name
+    )[:BATCH]
 
 
 def send_results(name: str, wanted: list[tuple[str, Mark, int]]) -> None:

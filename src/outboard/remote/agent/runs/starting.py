@@ -1,8 +1,8 @@
 """Start a run, once: asking again for the same name starts nothing."""
 
-import dataclasses
 import os
 import secrets
+import shlex
 import socket
 import subprocess
 import sys
@@ -19,6 +19,7 @@ from outboard.remote.agent.runs.projects import Project
 from outboard.remote.agent.runs.records import RUNS, Run, read_list
 
 KEPT_RUNS = 10  # Of a project's runs that the laptop has seen end, and fetched whole.
+MAX_TOLD = 10_000
 _OTHERS = ("RGPU_OPSERVER", "RGPU_SERVER", "VIRTUAL_ENV")  # The login's lead somewhere else.
 
 
@@ -38,7 +39,8 @@ def start_run(task: dict[str, Any]) -> dict[str, Any]:
         except OSError:
             delete_tree(RUNS / arrival.run)
             raise
-        return dataclasses.asdict(prepared) | {"forgotten": _forget_old_runs(arrival.project)}
+        told = {key: getattr(prepared, key)[-MAX_TOLD:] for key in ("found", "newer", "missed")}
+        return told | {"forgotten": _forget_old_runs(arrival.project)}
 
 
 def _launch(launcher: list[str], name: str, project: Project, number: int, task: Any) -> None:
@@ -46,7 +48,7 @@ def _launch(launcher: list[str], name: str, project: Project, number: int, task:
     (records / "site").mkdir(parents=True, exist_ok=True)
     (records / "output").touch()
     (records / "end.json").write_bytes(b" " * supervisor.END_BYTES)
-    for path, text in task["site"].items():
+    for path, text in (_other_names(task["python"]) | task["site"]).items():
         (file := records / "site" / path).parent.mkdir(exist_ok=True)
         file.write_text(text, "utf-8")
         file.chmod(0o700)
@@ -84,6 +86,13 @@ def _launch(launcher: list[str], name: str, project: Project, number: int, task:
         record |= {"pid": process.pid, "birth": Processes().birth(process.pid)}
         write_record(records / "run.json", record)
         process.stdin.write(base.line_for(_sources(), f"serve({owned!r})"))
+
+
+def _other_names(python: str) -> dict[str, str]:
+    """Both usual names must mean this Python, though its folder may have others."""
+    script = f'#!/bin/sh\nexec {shlex.quote(python)} "$@"\n'
+    beside = (Path(python).with_name(name) for name in ("python", "python3"))
+    return {f"bin/{p.name}": script for p in beside if not (p.exists() and p.samefile(python))}
 
 
 def _sources() -> dict[str, str]:

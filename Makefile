@@ -11,6 +11,9 @@ CUDA := $(if $(wildcard $(VENV)/lib/*/site-packages/torch/lib/libtorch_cuda.so),
 PYTEST := -m pytest -n 3 --dist loadfile
 # What is particular to CUDA. `make test-stand-in` runs the rest of the device suite there too.
 CUDA_TESTS := $(patsubst %,tests/device/test_%.py,cuda_server cuda_routes captures operations)
+# These are about the link, the build or Python itself. CI runs them on the CPU alone.
+SAME_ON_ANY_DEVICE := $(patsubst %,--ignore tests/device/test_%.py,\
+	build bounds connecting python_hazards resume sending sessions stats)
 SWEEP := tests/device/test_operations.py
 OLDEST_TORCH := torch==2.11.0
 OLDEST := $(SECOND)/oldest

@@ -3,6 +3,7 @@ import json
 import os
 import random
 import signal
+import time
 
 import psutil
 import pytest
@@ -35,6 +36,18 @@ def test_a_cut_while_sending_or_fetching_costs_only_what_was_on_its_way(laptop, 
     assert link.traps_sprung == 2 and (laptop.root / "out.bin").read_bytes() == data
     assert sorted(os.listdir(laptop.root)) == ["count", "in.bin", "out.bin"]
     assert laptop.read("count") == "once\n" and max(link.passed.values()) < 32 * MEGABYTE
+
+
+def test_a_command_that_is_killed_while_sending_starts_nothing_and_the_next_goes_on(laptop, link):
+    laptop.write("in.bin", random.Random(0).randbytes(24 * MEGABYTE))
+    link.after("up", 20 * MEGABYTE, lambda: (process.kill(), link.cut()))
+    process = laptop.spawn(laptop.command("--", "true"))
+    assert process.wait(rig.PATIENCE) == -signal.SIGKILL and laptop.listed() == []
+    (partial,) = (file for file in laptop.on_host("projects/*/incoming/*.true-*"))
+    rig.wait_until(lambda: time.time() - partial.stat().st_mtime > 1)
+    before = link.passed["up"]
+    assert rig.output_of(laptop.run("--", "stat", "-c%s", "in.bin")) == str(24 * MEGABYTE)
+    assert link.passed["up"] - before < 10 * MEGABYTE
 
 
 def test_an_edit_in_a_large_project_sends_little_and_a_run_only_its_output(laptop, link):

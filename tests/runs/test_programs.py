@@ -10,6 +10,7 @@ import sys
 import termios
 
 import pytest
+import torch
 
 import rig
 import sshd
@@ -173,6 +174,25 @@ def test_a_program_that_imports_rgpu_gets_a_server_there(laptop):
     assert rig.output_of(laptop.run("main.py", closed.rpartition(":")[2])) == "3.0 True"
     site = laptop.run("--", "outboard", "job", "new", "--site", "derecho", "--account=P", "main.py")
     assert "#PBS -A P" in rig.output_of(site)
+
+
+def test_torchrun_trains_there_and_its_checkpoint_comes_back(laptop):
+    laptop.write(
+        "train.py",
+        """
+        import torch, torch.distributed as dist
+        dist.init_process_group("gloo")
+        total = torch.tensor(dist.get_rank() + 1)
+        dist.all_reduce(total)
+        torch.save(total, f"out/{dist.get_rank()}.pt")
+        dist.destroy_process_group()
+        """,
+    )
+    laptop.write(".gitignore", "out/")
+    (laptop.root / "out").mkdir()
+    place = ("--master-addr=127.0.0.1", f"--master-port={sshd.free_port()}")
+    rig.output_of(laptop.run("--", "torchrun", "--nproc-per-node=2", *place, "train.py"))
+    assert [torch.load(laptop.root / f"out/{rank}.pt").item() for rank in (0, 1)] == [3, 3]
 
 
 def test_it_gets_its_gpus_by_a_lease_or_by_their_room(alone, machine):

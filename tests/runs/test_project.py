@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from outboard.errors import BadSetting, CannotRun, ProtocolError
-from outboard.remote.agent.channel import MARK, encode
+from outboard.remote.agent.channel import MARK, checksum, encode
 from outboard.remote.messages import Decoder, Message
 from outboard.remote.target import Target
 from outboard.runs import landing, project, records
@@ -123,7 +123,8 @@ def test_where_nothing_may_land(tmp_path):
 def test_messages_are_the_same_however_the_stream_is_cut():
     body = b"\n" + MARK.encode() + b'["done",1,null]\n'
     stream = b"Hi\nno end" + b"".join(
-        MARK.encode() + encode(*each) for each in [("piece", 0, body), ("done", "é", None)]
+        MARK.encode() + encode(*each)
+        for each in [("piece", 0, body + checksum(body)), ("done", "é", None)]
     )
     for size in (1, 7, len(stream)):
         decoder = Decoder()
@@ -132,7 +133,13 @@ def test_messages_are_the_same_however_the_stream_is_cut():
         ]
         assert found == [Message("piece", 0, body), Message("done", "é")]
         assert list(decoder.stray) == ["Hi"]
-    for head in (b"[1]", b'["a",0,-1]', b'["a",0,99999999999]', b"[" * 100_000):
+    for head in (
+        b"[1]",
+        b'["a",0,-1]',
+        b'["a",0,99999999999]',
+        b"[" * 100_000,
+        b'["a",0,6]\nstray',
+    ):
         with pytest.raises(ProtocolError):
             Decoder().feed(MARK.encode() + head + b"\n")
 

@@ -106,7 +106,7 @@ class Connection:
         if probe.returncode == 255 or time.monotonic() - ended_at < _SLOW_SHELL_SECONDS:
             return
         has_run = bootstrap.MARK.encode() in probe.stdout
-        does = "waits for input" if has_run else "starts another shell, which drops the command"
+        does = "waits for input" if has_run else "starts another shell, or hides the output"
         raise CannotDeploy(
             f"A start-up file on {self._target.host}, such as ~/.bashrc, {does}.",
             _GUARD.format(host=self._target.host),

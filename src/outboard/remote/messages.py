@@ -7,9 +7,10 @@ from typing import Any
 
 from outboard.errors import ProtocolError
 from outboard.remote import bootstrap
-from outboard.remote.agent.channel import MARK, MAX_MESSAGE_BYTES
+from outboard.remote.agent.channel import CHECKSUM_BYTES, MARK, MAX_MESSAGE_BYTES, checksum
 
 _STRAY_LINES, _STRAY_BYTES = 4, 300
+_MIXED = "A message is damaged. Something that a start-up file there has started may be printing."
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,10 @@ class Decoder:
                 kind, value, size = self._head
                 if len(self._unread) < size:
                     return messages
-                messages.append(Message(kind, value, bytes(self._unread[:size])))
+                body = bytes(self._unread[: max(size - CHECKSUM_BYTES, 0)])
+                if size and checksum(body) != self._unread[len(body) : size]:
+                    raise ProtocolError(_MIXED)
+                messages.append(Message(kind, value, body))
                 del self._unread[:size]
                 self._head = None
             if (end := self._unread.find(b"\n", self._searched)) < 0:
@@ -53,7 +57,7 @@ class Decoder:
                 if not 0 <= (size or 0) <= MAX_MESSAGE_BYTES:
                     raise ValueError(size)
             except (ValueError, TypeError, RecursionError) as error:
-                raise ProtocolError("The host sent a malformed message.") from error
+                raise ProtocolError(_MIXED) from error
             self._head = kind, value, size or 0
         elif bootstrap.MARK.encode() in line:
             words = line.partition(bootstrap.MARK.encode())[2].decode(errors="replace").split()

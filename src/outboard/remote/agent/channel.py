@@ -1,7 +1,8 @@
 """The agent's side of its conversation with the laptop.
 
 A message is a line of JSON, `[kind, value, size]`, and then that many raw bytes unless `size` is
-null. Each of the agent's lines starts with a mark, because login scripts print around them.
+null. Each of the agent's lines starts with a mark, because login scripts print around them. Its raw
+bytes end with their CRC-32, because a job that such a script left running may print among them.
 """
 
 import contextlib
@@ -10,11 +11,12 @@ import os
 import select
 import threading
 import time
+import zlib
 from typing import Any
 
 MARK = "@outboard-agent@"
 MAX_MESSAGE_BYTES = 64 << 20  # Of the line, and of the bytes after it.
-BEAT_SECONDS = 4
+BEAT_SECONDS, CHECKSUM_BYTES = 4, 4
 
 _writing, _unread = threading.Lock(), bytearray()
 
@@ -24,7 +26,12 @@ def encode(kind: str, value: Any, data: bytes | None = None) -> bytes:
     return json.dumps(head, separators=(",", ":")).encode() + b"\n" + (data or b"")
 
 
+def checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES)
+
+
 def tell(kind: str, value: Any, data: bytes | None = None) -> None:
+    data = data and data + checksum(data)
     with _writing:
         write_all(1, MARK.encode() + encode(kind, value, data))
 

@@ -71,7 +71,7 @@ def _answer(function: Callable[..., Any], arguments: list[Any]) -> None:
         raise
     except OSError as error:
         step = "Put that right, and try again."
-        if error.errno in _NO_ROOM:
+        if error.errno in _NO_ROOM or not os.path.isdir(ROOT):
             step = (
                 f"Outboard must write to the disk of {ROOT.parent}. Free some space there, as with "
                 "`outboard runs remove`, or export XDG_DATA_HOME, XDG_CACHE_HOME and "

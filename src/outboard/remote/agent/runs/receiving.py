@@ -1,8 +1,11 @@
 """Take a project's changes from the laptop. What has arrived survives a broken link."""
 
 import contextlib
+import errno
 import os
 import secrets
+import shutil
+import time
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,6 +14,8 @@ from outboard.remote.agent.installing import make_root
 from outboard.remote.agent.runs import trees
 from outboard.remote.agent.runs.projects import Project, copy
 from outboard.remote.agent.runs.trees import FILE, PROGRAM, Manifest
+
+_ABANDONED_SECONDS = 1
 
 
 class Arrival:
@@ -28,7 +33,7 @@ class Arrival:
         """Find these files' contents on the host. Return the rest, with the bytes that are here."""
         elsewhere = {entry[3]: path for path, entry in self.last.items()}  # It may be renamed.
         folders = [self.project.work_folder(number) for number in self.project.numbers()]
-        lacking = {}
+        lacking, partials = {}, {file.stem: file for file in self.project.incoming.glob("*.*")}
         for path in paths:
             kind, size, _, digest = self.manifest[path]
             if kind not in (FILE, PROGRAM) or digest in lacking:
@@ -38,9 +43,22 @@ class Arrival:
             if not (self.project.incoming / digest).exists() and not any(
                 self._take(place, size, digest) for place in places
             ):
-                partial = self.partial(digest)
-                lacking[digest] = path, partial.stat().st_size if partial.exists() else 0
+                lacking[digest] = path, self._bytes_of(digest, partials.get(digest))
+        needed_bytes = sum(self.manifest[path][1] - had for path, had in lacking.values())
+        total_bytes, _, free_bytes = shutil.disk_usage(self.project.incoming)
+        if total_bytes and needed_bytes > free_bytes:  # Some network disks report no size.
+            sizes = f"{needed_bytes / 1e6:,.0f} MB are needed, and {free_bytes / 1e6:,.0f} free"
+            raise OSError(errno.ENOSPC, f"No space left for the project: {sizes}")
         return list(lacking.values())
+
+    def _bytes_of(self, digest: str, partial: Path | None) -> int:
+        """Take over what a command that was killed had sent. If it lives, it will send again."""
+        with contextlib.suppress(FileNotFoundError):
+            is_idle = partial and time.time() - partial.stat().st_mtime > _ABANDONED_SECONDS
+            if partial and is_idle and not self.partial(digest).exists():
+                partial.rename(self.partial(digest))
+            return self.partial(digest).stat().st_size
+        return 0
 
     def _take(self, place: Path, size: int, digest: str) -> bool:
         mark = trees.mark_of(place)
@@ -94,7 +112,8 @@ def put(path: str, offset: int, packed: bytes) -> None:
             file.seek(offset)
             file.write(piece)
     except OSError:
-        partial.unlink(missing_ok=True)  # A full disk gets its room back.
+        # A full disk gets its room back, and the pieces that are still coming find no folder.
+        shutil.rmtree(current.project.incoming, ignore_errors=True)
         raise
     if offset + len(piece) >= size:
         current.accept(partial, digest)

@@ -50,7 +50,7 @@ def test_the_verdict_gives_the_links_share_and_a_flag_that_is_not_yet_on():
     figures = QUIET | {"waits": 500, "wait_seconds": 30}
     plain, lazy = (name_bottleneck(figures, Options(False, True, on, None)) for on in (False, True))
     assert "--lazy-reads" in plain and "--lazy-reads" not in lazy
-    assert plain.endswith("The link took 50% of the run.")
+    assert "The link took 50% of the run. `outboard run --on-host`" in plain
 
 
 def test_waits_are_counted_by_line_and_reading_the_figures_sends_nothing():
@@ -94,6 +94,7 @@ def test_a_run_that_the_link_bounds_says_so_once_and_a_nearby_one_does_not(serve
         proxy.delay_seconds = 0.015
         far = rig.python(source, RGPU_OPSERVER=proxy.address)
     assert far.stderr.count("The link takes") == 1 and "--lazy-reads" in far.stderr
+    assert "--on-host" in far.stderr
     assert "The link takes" not in rig.python(source).stderr
 
 

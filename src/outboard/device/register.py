@@ -21,6 +21,7 @@ from outboard.device.patches import (
     reading_ahead,
     saving,
     sending,
+    uncaught,
     weights,
 )
 from outboard.device.session import shutdown
@@ -30,7 +31,7 @@ from outboard.pytorch import internals
 _PARTS = (
     *(saving, sending, autocast, capturing, compiling),
     *(local_backward, model_state, moving, profiling, shutdown, weights),
-    *(printing, reading_ahead, lazy_reads),
+    *(printing, reading_ahead, lazy_reads, uncaught),
 )
 
 

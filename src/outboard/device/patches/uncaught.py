@@ -1,0 +1,29 @@
+"""Name the way out when a program dies of what the device lacks, in another library's words."""
+
+import re
+import sys
+from typing import Any
+
+from outboard.device.core import notify
+from outboard.errors import ON_HOST
+
+MAX_SEARCHED_CHARS = 10_000
+_SIGNS = {
+    "NCCL": "NCCL built in|ProcessGroupNCCL is only supported",
+    "A collective": "No backend type associated with device type rgpu",
+    "A kernel that the program launches itself": r"libcuda\.so|0 active drivers|cudaErrorInsuff",
+    "Sharing memory with another library": "rgpu for Dlpack|__cuda_array_interface__",
+    "Flex attention": "FlexAttention is only supported",
+}
+
+
+def install() -> None:
+    usual = sys.excepthook
+
+    def report(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        usual(kind, error, trace)
+        text = " ".join(part[:MAX_SEARCHED_CHARS] for part in error.args if isinstance(part, str))
+        if feature := next((name for name, sign in _SIGNS.items() if re.search(sign, text)), None):
+            notify(f"{feature} does not work on a remote GPU. {ON_HOST}")
+
+    sys.excepthook = report

@@ -1,6 +1,7 @@
 """The Python that a program gets on the host."""
 
 import json
+import os
 import subprocess
 import sys
 
@@ -140,15 +141,15 @@ def test_a_host_with_only_python_3_10_and_no_ensurepip_gets_a_python(tmp_path, o
     source = "import sys; print(*sys.version_info[:2], sys.executable)"
     profile = f"export PATH={old.parent}:/usr/bin:/bin\n{indexes.only_from(wheels)}"
     laptop.host.on_login(f"{profile}export UV_PYTHON_INSTALL_MIRROR={tmp_path.as_uri()}")
+    as_it_is = laptop.python(f"{source}; open('made', 'w')", how=("--remote-python", old))
+    assert rig.output_of(as_it_is) == f"3 10 {old}" and laptop.read("made") == ""
+    assert "too old: Python 3.10" in laptop.host.deploy(*MAKE, "--remote-python", old).stderr
     done = laptop.python(source, how=MAKE)
     assert done.returncode == 1 and "uv could not get a Python" in done.stderr, done.stderr
-    assert "no Python 3.11" in laptop.host.deploy("--status").stderr
     profile += indexes.python_mirror(tmp_path / "mirror")
     laptop.host.on_login(profile)
     made = rig.output_of(laptop.python(f"import alpha; {source}", how=MAKE))
     assert made.startswith("{} {} ".format(*sys.version_info)) and "/deploy/environments/" in made
-    assert rig.output_of(laptop.python(source, how=("--remote-python", old))) == f"3 10 {old}"
-    assert "too old: Python 3.10" in laptop.host.deploy(*MAKE, "--remote-python", old).stderr
     if rig.IS_FULL:
         laptop.host.on_login(profile.replace(indexes.only_from(wheels), indexes.usual_pip()))
         program = "import torch; print(torch.ones(2).cuda().sum().item())"
@@ -156,3 +157,8 @@ def test_a_host_with_only_python_3_10_and_no_ensurepip_gets_a_python(tmp_path, o
         assert rig.output_of(rig.run(command, **laptop.variables)) == "2.0"
     rig.output_of(laptop.host.deploy("--remove"))
     assert not [path for path in laptop.host.home.rglob("*") if not path.is_dir()]
+    if os.path.dirname(os.readlink(old)) != "/usr/bin":  # Now it has no Python at all.
+        old.unlink()
+        assert "nothing is deployed" in laptop.host.deploy("--status").stderr
+        laptop.host.on_login(profile)
+        assert rig.output_of(laptop.python(source, how=MAKE)).split()[:2] == made.split()[:2]

@@ -19,7 +19,11 @@ from outboard.errors import CannotDeploy
 from outboard.remote.agent.base import PYTHON_PLACES, READ_SOURCE, line_for
 
 MARK = "@outboard-shell@"
-NEW_ENOUGH = ">=3.11,<3.15"  # What every supported torch is built for.
+NEW_ENOUGH = ("3.13", "3.12", "3.11")  # What every supported torch is built for.
+GET_A_PYTHON = (
+    "\nExport UV_PYTHON_INSTALL_MIRROR there, to a mirror that it can reach. Or install a Python, "
+    "with conda for example, and name it with --remote-python: it needs no packages."
+)
 # In the order of their imports.
 AGENT_MODULES = (
     *("errors", "stored", "process.children", "process.table", "process.locks"),
@@ -40,14 +44,17 @@ _ROOT = "root=${XDG_DATA_HOME:-$HOME/.local/share}/outboard/deploy; PATH=$PATH:/
 
 
 def find_python(named: str | None) -> bytes:
-    """Start a Python that reads the agent, or say `none` and the host's kind."""
+    """Start a Python that reads the agent, or say `none` and the host's kind.
+
+    The agent itself runs on 3.10, so Ubuntu 22.04 needs no download to run the user's own Python.
+    """
     places = " ".join(place.format(home='"$HOME"', root='"$root"') for place in PYTHON_PLACES)
     return (
         f'{_ROOT}; IFS= read -r named; case $named in "~/"*) named=$HOME/${{named#??}};; esac; '
-        f'for python in "$named" python3 python3.13 python3.12 python3.11 python3.14 python '
-        f"{places}; "
-        'do "$python" -I -c "import tomllib, zlib" </dev/null >/dev/null 2>&1 && '
-        f'{_SAY} python && exec "$python" -IXutf8 -c "{READ_SOURCE}"; done; '
+        'for minor in 11 10; do for python in "$named" python3 python3.13 python3.12 python3.11 '
+        f'python3.14 python python3.10 {places}; do "$python" -I -c '
+        '"import sys, zlib; sys.exit(sys.version_info < (3, $minor))" </dev/null >/dev/null 2>&1 '
+        f'&& {_SAY} python && exec "$python" -IXutf8 -c "{READ_SOURCE}"; done; done; '
         f"{_SAY} none $(uname -sm)\n{named or ''}\n"
     ).encode()
 

@@ -7,6 +7,7 @@ from typing import Any
 from packaging.version import Version
 
 from outboard.errors import CannotDeploy
+from outboard.remote import bootstrap
 from outboard.remote.builds import PYTORCH_INDEX, choose_build
 from outboard.remote.installation import digest_of, pip_code, satisfies, this_installation
 from outboard.remote.login import Login
@@ -46,8 +47,10 @@ def prepare(login: Login, target: Target, say: Say) -> tuple[str, list[str]]:
         )
     if not (found and found["packages"]["torch"]):
         torch = choose_torch(target, facts, ours.torch_version)
-        python = found["python"] if found else facts["python"]
-        version = "{}.{}".format(*found["version"]) if found else facts["python_version"]
+        if found:
+            python, version = found["python"], "{}.{}".format(*found["version"])
+        else:
+            python, version = new_enough_python(login, facts, say)
         _, python = make_with_torch(login, target, facts, torch, python, version, say)
         found = login.ask("inspect", python, names)
     if release_of(found["packages"]["torch"] or "") != ours.torch_release:
@@ -59,6 +62,36 @@ def prepare(login: Login, target: Target, say: Say) -> tuple[str, list[str]]:
         )
     added = add_requirements(login, target, facts, found, say)
     return found["python"], [ours.code.put(login), *added, *found["paths"]]
+
+
+def new_enough_python(login: Login, facts: Any, say: Say) -> tuple[str, str]:
+    """Return a Python that can run outboard, and its version."""
+    if Version(facts["python_version"]) >= Version(bootstrap.NEW_ENOUGH[-1]):
+        return facts["python"], facts["python_version"]
+    return own_python(login, facts, say)
+
+
+def own_python(login: Login, facts: Any, say: Say) -> tuple[str, str]:
+    """Return a Python of this machine's version, or failing that any that is new enough."""
+    version, host = bootstrap.own_python_version(), login.target.host
+    is_needed = Version(facts["python_version"]) < Version(bootstrap.NEW_ENOUGH[-1])
+    versions = list(dict.fromkeys([version, *(bootstrap.NEW_ENOUGH if is_needed else ())]))
+    if python := login.ask("find_python", version):
+        return python, version
+    say(f"{host} has no Python {version}. Getting one with uv, for outboard alone.")
+    try:
+        uv = bootstrap.uv_for(facts["machine"])
+        login.ask("install_python", bootstrap.install_python(uv, versions), data=uv)
+        for version in versions:
+            if python := login.ask("find_python", version):
+                return python, version
+        raise CannotDeploy("The one that it installed does not run.")
+    except CannotDeploy as error:
+        cause = f"uv could not get a Python on {host}: {error}"
+        if is_needed:
+            raise CannotDeploy(cause, bootstrap.GET_A_PYTHON) from None
+        say(f"{cause}\nUsing Python {facts['python_version']} instead.")
+    return facts["python"], facts["python_version"]
 
 
 def inspect_named(login: Login, target: Target, names: list[str]) -> Any:

@@ -17,10 +17,6 @@ from outboard.remote.target import Say, Target
 from outboard.wire.address import Address, SocketPath
 
 _INSTALL_SECONDS = 1800
-_GET_A_PYTHON = (
-    "Export UV_PYTHON_INSTALL_MIRROR there, to a mirror that it can reach. Or install a Python, "
-    "with conda for example, and name it with --remote-python: it needs no packages."
-)
 
 
 class Login:
@@ -66,18 +62,24 @@ class Login:
             raise CannotDeploy(f"The host runs {system}.", "Outboard deploys only to Linux.")
         if not may_install:
             raise CannotDeploy(
-                f"{host} has no Python 3.11 or later, so nothing is deployed there.",
+                f"{host} has no Python that is new enough, so nothing is deployed there.",
                 f"`outboard deploy {host}` gets one. --remote-python names one that is elsewhere.",
             )
         self.check_host_key()
-        self._say(f"{host} has no Python 3.11 or later. Getting one with uv, for outboard alone.")
+        self._say(
+            f"{host} has no Python that is new enough. Getting one with uv, for outboard alone."
+        )
         uv, versions = bootstrap.uv_for(machine), [bootstrap.own_python_version()]
-        script = bootstrap.install_python(uv, [*versions, bootstrap.NEW_ENOUGH])
+        script = bootstrap.install_python(
+            uv, list(dict.fromkeys([*versions, *bootstrap.NEW_ENOUGH]))
+        )
         self._connection.decoder.stray.clear()
         self._connection.write(bootstrap.report_exit(script) + uv)
         if self._next_in(_INSTALL_SECONDS).value != ["0"]:
             said = " ".join(self._connection.decoder.stray)
-            raise CannotDeploy(f"uv could not get a Python on {host}: {said}", f"\n{_GET_A_PYTHON}")
+            raise CannotDeploy(
+                f"uv could not get a Python on {host}: {said}", bootstrap.GET_A_PYTHON
+            )
         self._start_python(may_install=False)
 
     def ask(self, name: str, *arguments: Any, data: bytes | None = None) -> Any:

@@ -1,13 +1,11 @@
 """The Python that a program runs in on a host: the one that is named, or one made for it."""
 
 import re
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from packaging.version import Version
 
-from outboard.errors import CannotDeploy
 from outboard.remote import bootstrap, environment
 from outboard.remote.builds import PYTORCH_INDEX, RELEASES
 from outboard.remote.deployment import locked
@@ -94,7 +92,8 @@ def _make(
     say: Say,
 ) -> None:
     environment.check_disk(login, facts, PACKAGES_BYTES)
-    (python, version), base, indexes = _base_python(login, facts, say), None, None
+    # Packages have their versions for one Python, so the host should have the same.
+    (python, version), base = environment.own_python(login, facts, say), None
     if torch:
         base, _ = environment.make_with_torch(login, target, facts, torch, python, version, say)
     indexes = torch.indexes if torch else environment.mirror_of(target)
@@ -104,28 +103,13 @@ def _make(
     )
 
 
-def _base_python(login: Login, facts: Any, say: Say) -> tuple[str, str]:
-    """Packages have their versions for one Python, so the host should have the same."""
-    version = bootstrap.own_python_version()
-    if python := login.ask("find_python", version):
-        return python, version
-    say(f"Getting Python {version} with uv, for outboard alone.")
-    try:
-        uv = bootstrap.uv_for(facts["machine"])
-        login.ask("install_python", bootstrap.install_python(uv, [version]), data=uv)
-    except CannotDeploy as error:
-        say(f"That failed, so the program gets Python {facts['python_version']}. {error}")
-    python = login.ask("find_python", version)
-    return (python, version) if python else (facts["python"], facts["python_version"])
-
-
 def for_outboard(
-    login: Login, target: Target, facts: Any, pythons: Sequence[str], say: Say
+    login: Login, target: Target, facts: Any, python: str, say: Say
 ) -> tuple[str, list[str]]:
-    """Return the first of these that can run outboard, and what to put on its path for that."""
+    """Return a Python that can run outboard, this one if it can, and what to put on its path."""
     names = list(this_installation().requirements)
-    every = (login.ask("inspect", python, names) for python in (*pythons, facts["python"]))
-    found = next(each for each in every if each["version"] >= [3, 11])
+    if (found := login.ask("inspect", python, names))["version"] < [3, 11]:
+        found = login.ask("inspect", environment.new_enough_python(login, facts, say)[0], names)
     name, missing = environment.packages_name(facts, found)
     if not missing:
         return found["python"], []

@@ -165,7 +165,7 @@ class Start:
         code = this_installation().code.put(login)
         if not (is_imported or is_leased):
             return [code], []
-        runner, added = environment.for_outboard(login, target, facts, [python.path], self._say)
+        runner, added = environment.for_outboard(login, target, facts, python.path, self._say)
         paths = [code, *(added if is_imported and runner == python.path else ())]
         source = f"import sys; sys.path[:0] = {[code, *added]!r}; import outboard.__main__"
         request = [str(target.gpus), str(int(target.wait))]

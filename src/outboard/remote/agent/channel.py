@@ -27,7 +27,7 @@ def encode(kind: str, value: Any, data: bytes | None = None) -> bytes:
 
 
 def checksum(data: bytes) -> bytes:
-    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES)
+    return zlib.crc32(data).to_bytes(CHECKSUM_BYTES, "little")
 
 
 def tell(kind: str, value: Any, data: bytes | None = None) -> None:

@@ -184,7 +184,12 @@ def _install_each(installer: pip.Pip, lines: dict[str, str], first: list[str]) -
     except pip.PipFailed as error:
         if not (lines and installer.may_blame_a_package(error)):
             raise
-        words = set(re.findall(r"[\w.-]+", " ".join(error.last_lines).lower().replace("_", "-")))
+        said = " ".join(error.last_lines).lower().replace("_", "-")
+    absent = re.findall(r"no matching distribution found for ([\w.-]+)", said)
+    if absent and absent[0] in lines:
+        rest = {name: line for name, line in lines.items() if name != absent[0]}
+        return [absent[0], *_install_each(installer, rest, first)]
+    words = set(re.findall(r"[\w.-]+", said))
     if len(lines) == 1:
         return [*lines, *_install_each(installer, {}, first)]
     names = list(lines)

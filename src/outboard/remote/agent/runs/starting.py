@@ -1,5 +1,6 @@
 """Start a run, once: asking again for the same name starts nothing."""
 
+import contextlib
 import os
 import secrets
 import shlex
@@ -10,6 +11,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+from outboard.errors import OutboardError
 from outboard.process.table import Processes
 from outboard.remote.agent import base, channel, spawning
 from outboard.remote.agent.base import NODE, write_record
@@ -40,7 +42,11 @@ def start_run(task: dict[str, Any]) -> dict[str, Any]:
             delete_tree(RUNS / arrival.run)
             raise
         told = {key: getattr(prepared, key)[-MAX_TOLD:] for key in ("found", "newer", "missed")}
-        return told | {"forgotten": _forget_old_runs(arrival.project)}
+        with contextlib.suppress(
+            OSError, OutboardError
+        ):  # The run has started, whatever this does.
+            told["forgotten"] = _forget_old_runs(arrival.project)
+        return told
 
 
 def _launch(launcher: list[str], name: str, project: Project, number: int, task: Any) -> None:

@@ -293,7 +293,7 @@ class Supervisor:
 
     def _resize(self, size: list[int]) -> None:
         if self._terminal is not None:
-            termios.tcsetwinsize(self._terminal, (size[0], size[1]))
+            fcntl.ioctl(self._terminal, termios.TIOCSWINSZ, struct.pack("4H", *size, 0, 0))
 
 
 def serve(task: dict[str, Any]) -> None:

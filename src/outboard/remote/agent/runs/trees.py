@@ -88,8 +88,11 @@ def pieces_of(file: IO[bytes], size_bytes: int) -> Iterator[bytes]:
 
 
 def digest_of(path: str | os.PathLike[str]) -> str:
+    digest = hashlib.sha256()
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+        while piece := file.read(PIECE_BYTES):
+            digest.update(piece)
+    return digest.hexdigest()[:32]
 
 
 def pack(piece: bytes) -> bytes:

@@ -71,6 +71,10 @@ class SessionLost(OutboardError):
     """The session has ended, and its tensors are gone."""
 
 
+class SessionUnreachable(SessionLost):
+    """The link has been down for too long for one call. The session may still exist."""
+
+
 class HostUnreachable(OutboardError):
     """ssh could not log in to the host, or its connection broke."""
 

@@ -9,9 +9,17 @@ from outboard.device.session import failures as _failures
 from outboard.device.session import opening as _opening
 from outboard.device.session import stats as _stats
 from outboard.device.session.connect import connect
-from outboard.errors import RemoteError, SessionLost
+from outboard.errors import RemoteError, SessionLost, SessionUnreachable
 
-__all__ = ["RemoteError", "SessionLost", "compile_backend", "connect", "reset", "stats"]
+__all__ = [
+    "RemoteError",
+    "SessionLost",
+    "SessionUnreachable",
+    "compile_backend",
+    "connect",
+    "reset",
+    "stats",
+]
 
 
 def stats() -> dict[str, _Any]:

@@ -113,6 +113,48 @@ def test_work_goes_on_through_an_outage(proxy, server, capfd):
     assert "".join([*said, capfd.readouterr().err]).count("rgpu:") == 1
 
 
+def test_a_call_gives_up_in_a_long_outage_and_a_later_one_finds_the_session(proxy, server, connect):
+    connect(proxy.address, RGPU_RECONNECT_SECONDS=0)
+    x, target = (
+        torch.arange(4.0).to("rgpu"),
+        torch.zeros(40 << 18, dtype=torch.int32, device="rgpu"),
+    )
+    torch.rgpu.synchronize()
+    proxy.server_port = None
+    proxy.cut()
+    x += 1
+    for wait in (x.tolist, x.nonzero, lambda: target.copy_(pattern(40))):
+        with pytest.raises(rgpu.SessionUnreachable, match=r"(?s)in 0 s.*may still exist"):
+            wait()
+    proxy.server_port = server.port
+    assert rig.holds(x, [1, 2, 3, 4]) and issubclass(rgpu.SessionUnreachable, rgpu.SessionLost)
+    with pytest.raises(rgpu.RemoteError, match="interrupted halfway"):
+        target.cpu()
+    assert torch.equal(target.copy_(pattern(40)).cpu(), pattern(40))
+
+
+@pytest.mark.slow
+def test_time_asleep_does_not_count_against_a_call(proxy, server):
+    source = """
+        import torch, rgpu
+        x = torch.ones(1, device="rgpu")
+        print(x.item()); input()
+        print(x.add_(1).cpu().shape)
+    """
+    with rig.running(source, RGPU_OPSERVER=proxy.address, RGPU_RECONNECT_SECONDS=6) as client:
+        proxy.server_port = None
+        proxy.cut()
+        print(file=client.stdin, flush=True)
+        assert "Reconnecting" in client.stderr.readline()
+        time.sleep(1)
+        client.suspend()
+        time.sleep(6)
+        client.resume()
+        time.sleep(1.5)  # Long enough for the attempts that a call is owed.
+        proxy.server_port = server.port
+        assert client.communicate(timeout=rig.PATIENCE)[0] == "torch.Size([1])\n"
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("ways", [("up", "down"), ("up",)], ids="-".join)
 def test_a_silent_link_is_replaced(proxy, ways):

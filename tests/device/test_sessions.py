@@ -62,15 +62,6 @@ def test_an_outage_longer_than_the_grace_loses_the_session(connect):
         assert not server.sessions()  # A failed resume makes nothing.
 
 
-@pytest.mark.parametrize("seconds", [0, 1])
-def test_a_client_gives_up_after_its_reconnect_time(proxy, connect, seconds):
-    connect(proxy.address, RGPU_RECONNECT_SECONDS=seconds)
-    x = torch.ones(4, device="rgpu")
-    proxy.server_port = None
-    proxy.cut()
-    assert_lost(x, f"{proxy.address}.*in {seconds} s .RGPU_RECONNECT_SECONDS")
-
-
 @pytest.mark.parametrize(("token", "words"), [(rig.TOKEN, "restarted"), ("new", "token is wrong")])
 def test_a_restarted_server_is_named(proxy, token, words):
     x = torch.ones(4, device="rgpu")

@@ -12,7 +12,14 @@ from outboard.device.kernels import overrides
 from outboard.device.kernels.attention import ask_attention, attention_examples
 from outboard.device.patches.weights import is_parameter
 from outboard.device.planning import planner
-from outboard.device.session import configure, key_if_cached, opening, pack_piece, value_of
+from outboard.device.session import (
+    await_link,
+    configure,
+    key_if_cached,
+    opening,
+    pack_piece,
+    value_of,
+)
 from outboard.device.session.failures import (
     owner_of,
     raise_failure,
@@ -24,6 +31,7 @@ from outboard.wire.own_operations import GRAPH
 __all__ = [
     "ask_attention",
     "attention_examples",
+    "await_link",
     "configure",
     "connect",
     "fill_state",

@@ -103,3 +103,9 @@ def configure() -> None:
     deterministic: Any = torch.get_deterministic_debug_mode()
     switches = operator.attrgetter(*messages.BACKEND_SWITCHES)(torch.backends)
     send(messages.Configure(default_dtype, deterministic, switches))
+
+
+def await_link() -> None:
+    """The core calls this when it has to wait while the link is down."""
+    if opened := if_open():
+        opened.server.reconnector.await_link()

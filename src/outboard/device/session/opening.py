@@ -56,7 +56,8 @@ def reset() -> None:
     with _lock:
         if opened := session.if_open():
             server = opened.server
-            _lost_at = server.reconnector.address if server.link.has_ended() else None
+            is_lost = server.link.has_ended() or server.reconnector.has_timed_out
+            _lost_at = server.reconnector.address if is_lost else None
             try:
                 server.reconnector.end("rgpu.reset() ended this tensor's session")
             finally:

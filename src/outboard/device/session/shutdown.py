@@ -27,7 +27,8 @@ def _finish() -> bool:
     if opened is None:
         return False
     unread, server = None, opened.server
-    if server.link.has_unconfirmed_work() and not opened.is_loss_reported:
+    is_known = opened.is_loss_reported or server.reconnector.has_timed_out
+    if server.link.has_unconfirmed_work() and not is_known:
         unchecked = "The program's last operations may not have run, and were not checked:"
         try:
             if not server.link.drain(DRAIN_SECONDS):

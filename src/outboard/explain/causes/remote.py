@@ -70,7 +70,7 @@ CAUSES = (
     ),
     Cause(
         "rgpu-session-lost",
-        "The session with the GPU server has ended, and its tensors are gone.",
+        "The session with the GPU server has ended, or could not be reached.",
         fault="network",
         retry="no",
         remedies=(
@@ -81,7 +81,8 @@ CAUSES = (
         ),
         signs=(
             Sign(
-                "(SessionLost:|The rgpu session is lost|the server no longer has this session)",
+                "(SessionLost:|SessionUnreachable:|The rgpu session is lost|the server no longer "
+                "has this session)",
                 unless="except |import ",
             ),
         ),

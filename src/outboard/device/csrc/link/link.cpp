@@ -393,6 +393,7 @@ bool Link::wait_until(Lock& lock, Clock::time_point deadline, Ready ready) {
       woken = changed_.wait_for(inner, kSignalCheckInterval, [&] { return ready() || ended_; });
     }
     if (!woken) check_signals();
+    if (!woken && !is_connected_ && deadline == Clock::time_point::max()) await_link();
     lock.lock();
   }
   return true;

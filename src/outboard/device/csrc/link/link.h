@@ -7,7 +7,8 @@
 // first queues the rest of the transfer, and so never finds a tensor half copied.
 //
 // When the connection breaks or goes silent, the link keeps queueing and tells
-// device/session/reconnect.py, which either attaches a new socket or ends the link.
+// device/session/reconnect.py, which attaches a new socket, or ends the link if the server has
+// ended the session. A call that must wait meanwhile does so there, and may give up as at Ctrl-C.
 #pragma once
 
 #include <ATen/core/Tensor.h>

@@ -48,4 +48,12 @@ void check_signals() {
   if (PyErr_CheckSignals() != 0) throw_python_error();
 }
 
+void await_link() {
+  if (!Py_IsInitialized()) return;
+  const py::gil_scoped_acquire gil;
+  const c10::impl::ForceDispatchKeyGuard plain(c10::default_included_set,
+                                               c10::default_excluded_set);
+  call_python("await_link");
+}
+
 }  // namespace outboard

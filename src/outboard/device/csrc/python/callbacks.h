@@ -48,6 +48,10 @@ inline py::bytes to_bytes(std::string_view data) { return {data.data(), data.siz
 // Runs Python's signal handlers, and so throws on Ctrl-C.
 void check_signals();
 
+// Blocks until the link is back, and throws if that takes too long for one call. It is safe
+// wherever check_signals is.
+void await_link();
+
 // Lets other Python threads run during a wait, if this thread holds the GIL.
 class WithoutGil {
  public:

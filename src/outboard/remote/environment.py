@@ -168,11 +168,14 @@ def make_with_torch(
     if made := login.ask("find_environment", name):
         return name, made["python"]
     check_disk(login, facts, CPU_BYTES if torch.tag == "cpu" else CUDA_BYTES)
-    source = next(iter(torch.indexes.values()), "the host's own pip index")
-    source = re.sub(r"//[^/]*@", "//****@", source)
+    source = hide_password(next(iter(torch.indexes.values()), "the host's own pip index"))
     say(f"Installing {torch.requirement} for {torch.reason}, from {source}.")
     code = pip_code().put(login)
     return name, login.ask("make_environment", name, python, torch.requirement, code, torch.indexes)
+
+
+def hide_password(text: str) -> str:
+    return re.sub(r"//[^/]*@", "//****@", text)
 
 
 def check_disk(login: Login, facts: Any, needed_bytes: int) -> None:

@@ -13,7 +13,7 @@ from outboard.remote.environment import TorchChoice
 from outboard.remote.installation import digest_of, pip_code, this_installation
 from outboard.remote.login import Login
 from outboard.remote.target import Say, Target
-from outboard.runs.packages import Packages, hide_password
+from outboard.runs.packages import Packages
 from outboard.wire.handshake import release_of
 
 PACKAGES_BYTES = 500_000_000
@@ -43,7 +43,7 @@ def for_program(login: Login, target: Target, facts: Any, packages: Packages, sa
             if not found or found["is_doubted"]:
                 _make(login, target, facts, name, wanted, torch, packages.source, say)
                 found = login.ask("find_environment", name)
-    if lacking := [*map(hide_password, found["lacking"]), *packages.local]:
+    if lacking := [*map(environment.hide_password, found["lacking"]), *packages.local]:
         say(f"Warning: these cannot be installed on {target.host}: {', '.join(lacking)}.")
     return Python(found["python"], is_made=True)
 

@@ -3,7 +3,6 @@
 import importlib.metadata
 import json
 import os
-import re
 import shlex
 import subprocess
 import sys
@@ -226,7 +225,3 @@ def _rows(lock: dict[str, Any]) -> Iterator[tuple[str, str | None, str, str | No
             yield canonicalize_name(row["name"]), marker, row["version"], link, folder
     if "package" in lock:  # Poetry's lock leaves out the project itself.
         yield "", None, "", None, "."
-
-
-def hide_password(line: str) -> str:
-    return re.sub(r"//[^/]*@", "//****@", line)

@@ -20,6 +20,8 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # A job in the background ignores SIGINT, and so would every program that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The same under nohup. No child keeps this.
+    signal.signal(signal.SIGHUP, lambda *_: None)
 # PyTorch's test helpers ask for the device as they are imported. They must find no user's server.
 _closed_port = socket.socket()
 _closed_port.bind(("127.0.0.1", 0))

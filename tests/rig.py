@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -217,7 +218,11 @@ def counting():
     import rgpu
 
     before, added = rgpu.stats(), {}
-    yield added
+    gc.disable()  # Collecting an earlier test's graphs and generators sends messages too.
+    try:
+        yield added
+    finally:
+        gc.enable()
     after = rgpu.stats()
     added.update({name: after[name] - before[name] for name in after if name != "verdict"})
 

@@ -63,7 +63,7 @@ wheels: $(VENV)/.installed
 	$(BIN)/python -m pip download --dest '$(WHEELS)' --only-binary=:all: \
 		--python-version $(WHEELS_PYTHON) $(patsubst %,--platform manylinux_2_%_x86_64,17 27 28) \
 		detect-secrets filelock google-re2 msgspec nvidia-ml-py packaging platformdirs psutil \
-		pyelftools rich typer webencodings zstandard expecttest hypothesis pytest
+		pyelftools rich typer webencodings xxhash zstandard expecttest hypothesis pytest
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -32,6 +32,7 @@ NEEDED = (
     "psutil",
     "packaging",
     "webencodings",
+    "xxhash",
     "zstandard",
     "elftools",
     "rich",

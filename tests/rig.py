@@ -110,6 +110,13 @@ class Server:
         return [child for child in self.process.children() if not is_gone(child)]
 
 
+def park(server):
+    """Park every session of a server that goes on."""
+    for session in server.sessions():
+        session.terminate()
+        wait_until(lambda session=session: is_gone(session))
+
+
 @contextlib.contextmanager
 def serving(*options, command=(*OUTBOARD, "serve"), device=NATIVE, **variables):
     with tempfile.TemporaryDirectory() as folder, open(Path(folder, "log"), "w") as log:

@@ -74,6 +74,7 @@ LAZY_READS = Setting("RGPU_LAZY_READS", _flag, False)
 KEEP_VALUES = Setting("RGPU_KEEP_VALUES", _flag, True)
 COMPRESS = Setting[bool | None]("RGPU_COMPRESS", _flag, None)
 SESSION_GRACE = Setting("RGPU_SESSION_GRACE", _seconds, 120.0)
+SESSION_KEEP = Setting("RGPU_SESSION_KEEP", str, "24h")  # For `units.parse_seconds`.
 TF32 = Setting[bool | None]("RGPU_TF32", _flag, None)
 ALLOCATOR = tuple(  # As in PyTorch, the first that is set counts.
     Setting(name, _sendable, "") for name in ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
@@ -90,7 +91,9 @@ COMPILER = Setting[list[str]]("CXX", shlex.split, [])
 CUDA_ALIAS = Setting("OUTBOARD_CUDA_ALIAS", _count, 0)  # How many GPUs to show as cuda.
 INHERITED_MASK = Setting("OUTBOARD_INHERITED_MASK", str, "")  # The mask of `outboard run` itself.
 DEPLOYED = Setting("OUTBOARD_DEPLOYED", _flag, False)  # Whether deploying started this server.
+LEASED_SERVER = Setting("OUTBOARD_LEASED_SERVER", _flag, False)  # Whether it serves one run alone.
 SESSIONS_FILE = Setting("OUTBOARD_SESSIONS", str, "")  # Where such a server lists its sessions.
+SESSION_NOTES = Setting("OUTBOARD_SESSION_NOTES", str, "")  # See `runs/leftovers.py`.
 OWN_SERVER = Setting[list[str]]("OUTBOARD_OWN_SERVER", shlex.split, [])  # Under --on-host: options.
 STATS = Setting("OUTBOARD_STATS", _flag, False)  # Whether `outboard run` has --stats.
 WATCH_FOLDER = Setting("OUTBOARD_WATCH", str, "")  # Where programs leave facts for `watch`.

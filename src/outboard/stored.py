@@ -93,8 +93,12 @@ def write(path: Path, data: bytes, may_replace: bool = True) -> None:
         (os.replace if may_replace else os.link)(draft, path)
     finally:
         Path(draft).unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # Some file systems cannot sync a folder.
-        folder = os.open(path.parent, os.O_RDONLY)
+    sync_folder(path.parent)
+
+
+def sync_folder(path: Path) -> None:
+    with contextlib.suppress(OSError):  # Some file systems cannot.
+        folder = os.open(path, os.O_RDONLY)
         try:
             os.fsync(folder)
         finally:

@@ -25,6 +25,13 @@ def parse_duration(text: str) -> int:
     )
 
 
+def parse_seconds(text: str) -> float:
+    """For our own options, in which a bare number is seconds, and 0 is allowed."""
+    if found := re.fullmatch(r"(\d{1,8}(?:\.\d{1,6})?) ?s?|0+ ?[dhm]", text.strip().lower()):
+        return float(found[1] or 0)
+    return parse_duration(text)
+
+
 def duration_text(seconds: float) -> str:
     minutes = round(seconds / 60)
     if seconds < 90:

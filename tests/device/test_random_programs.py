@@ -1,5 +1,8 @@
-"""Random programs of views, in-place operations, frees, reads and cuts agree with the CPU."""
+"""Random programs of views, writes, frees, reads, cuts and parking agree with the CPU."""
 
+import contextlib
+
+import psutil
 import pytest
 import torch
 from hypothesis import settings
@@ -8,10 +11,12 @@ from hypothesis.stateful import (
     Bundle,
     RuleBasedStateMachine,
     consumes,
+    precondition,
     rule,
     run_state_machine_as_test,
 )
 
+import rig
 from outboard.device.api.lazy_numbers import lazy_number
 from outboard.device.core import core
 
@@ -31,10 +36,17 @@ UPDATES = [
 ]
 
 
+def park_newest(server):
+    with contextlib.suppress(psutil.NoSuchProcess, ValueError):  # It may be parked already.
+        max(server.sessions(), key=psutil.Process.create_time).terminate()
+
+
 @pytest.mark.values
 @pytest.mark.parametrize("is_on", [0, 1], ids=["nothing kept or packed", "kept and packed"])
-def test_random_programs_agree_with_the_cpu(proxy, connect, is_on):
+def test_random_programs_agree_with_the_cpu(proxy, server, connect, is_on):
     connect(proxy.address, RGPU_KEEP_VALUES=is_on, RGPU_COMPRESS=is_on, RGPU_LAZY_READS=is_on)
+
+    restored = server.log().count(" restored")
 
     class Program(RuleBasedStateMachine):
         """Each value is a pair: the tensor on the CPU, and on the device. Integers stay exact."""
@@ -43,7 +55,7 @@ def test_random_programs_agree_with_the_cpu(proxy, connect, is_on):
 
         def __init__(self):
             super().__init__()
-            self.live, self.later = {}, []
+            self.live, self.later, self.may_park = {}, [], True
 
         def keep(self, pair):
             name = object()
@@ -89,6 +101,12 @@ def test_random_programs_agree_with_the_cpu(proxy, connect, is_on):
         def cut(self, way, size_bytes):
             proxy.after(way, size_bytes, proxy.cut)
 
+        @precondition(lambda self: self.may_park)
+        @rule(way=st.sampled_from(["up", "down"]), size_bytes=st.integers(0, 400))
+        def park(self, way, size_bytes):
+            self.may_park = rig.IS_FULL
+            proxy.after(way, size_bytes, lambda: park_newest(server))
+
         def teardown(self):
             for name in self.live:
                 self.read(name)
@@ -97,4 +115,4 @@ def test_random_programs_agree_with_the_cpu(proxy, connect, is_on):
                 assert (here == later).all()
 
     run_state_machine_as_test(Program, settings=settings(max_examples=80, stateful_step_count=40))
-    assert proxy.traps_sprung > 25
+    assert proxy.traps_sprung > 25 and server.log().count(" restored") > restored + 10

@@ -30,7 +30,7 @@ def assert_lost(tensor, words):
 
 @pytest.mark.slow
 def test_a_killed_clients_session_is_kept_for_the_grace_and_a_clean_exit_ends_it_at_once():
-    with rig.serving(RGPU_SESSION_GRACE=1.5) as server:
+    with rig.serving(RGPU_SESSION_GRACE=1.5, RGPU_SESSION_KEEP=0) as server:
         with rig.running(HOLD, RGPU_OPSERVER=server.address) as client:
             client.kill()
         rig.wait_until(lambda: "ended" in server.log())
@@ -50,8 +50,8 @@ def test_a_killed_clients_session_is_kept_for_the_grace_and_a_clean_exit_ends_it
     assert all(event.startswith(start) for event, start in zip(events, starts, strict=True))
 
 
-def test_an_outage_longer_than_the_grace_loses_the_session(connect):
-    with rig.serving(RGPU_SESSION_GRACE=0.5) as server, Proxy(server.port) as proxy:
+def test_with_no_parking_an_outage_longer_than_the_grace_loses_the_session(connect):
+    with rig.serving("--keep=0", RGPU_SESSION_GRACE=0.5) as server, Proxy(server.port) as proxy:
         connect(proxy.address)
         x = torch.ones(4, device="rgpu")
         proxy.server_port = None
@@ -72,11 +72,12 @@ def test_a_restarted_server_is_named(proxy, token, words):
 
 
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
-def test_a_server_that_ends_tells_its_clients_and_leaves_no_orphans(own_server, how):
-    x = torch.ones(4, device="rgpu")
-    [session] = own_server.sessions()
-    own_server.process.send_signal(how)
-    assert own_server.process.wait(rig.PATIENCE) == (0 if how == signal.SIGTERM else -how)
+def test_a_server_that_parks_nothing_tells_its_clients_and_leaves_no_orphans(connect, how):
+    with rig.serving("--keep=0") as server:
+        connect(server.address)
+        x, [session] = torch.ones(4, device="rgpu"), server.sessions()
+        server.process.send_signal(how)
+        assert server.process.wait(rig.PATIENCE) == (0 if how == signal.SIGTERM else -how)
     rig.wait_until(lambda: rig.is_gone(session))
     assert_lost(x, "the server was stopped")
 
@@ -86,7 +87,7 @@ def test_a_server_that_ends_tells_its_clients_and_leaves_no_orphans(own_server, 
     [
         (signal.SIGSEGV, "crashed .Segm"),
         (signal.SIGKILL, "killed"),
-        (signal.SIGTERM, "told to stop"),
+        (signal.SIGUSR1, "told to stop"),
     ],
 )
 def test_one_sessions_end_does_not_touch_another(own_server, how, words):
@@ -198,7 +199,7 @@ def test_the_manuals_recipe_restores_a_compiled_model(own_server, tmp_path, monk
 
 
 def test_a_new_session_waits_for_a_lost_server_to_start_again(connect, capsys):
-    with rig.serving() as server:
+    with rig.serving("--keep=0") as server:
         connect(server.address)
     with pytest.raises(rgpu.SessionLost):
         torch.rgpu.synchronize()

@@ -8,7 +8,7 @@ import msgspec
 import typer
 
 from outboard.cli.output import confirm_loss, say
-from outboard.cli.server_options import DEVICE_HELP, Imports, check_device
+from outboard.cli.server_options import DEVICE_HELP, Imports, Keep, check_device
 from outboard.cli.ssh_options import (
     Identity,
     IndexUrl,
@@ -46,6 +46,7 @@ def deploy(
         typer.Option(min=0, max=1e6, help="The size of the upload cache. It starts at 20."),
     ] = None,
     imports: Imports = None,
+    keep: Keep = None,
     force: Annotated[
         bool, typer.Option("--force", help="Stop the servers that this replaces, even if in use.")
     ] = False,
@@ -58,7 +59,7 @@ def deploy(
     status: Annotated[bool, typer.Option("--status", help="Only say what is running.")] = False,
     logs: Annotated[bool, typer.Option("--logs", help="Print the end of the log.")] = False,
     stop: Annotated[
-        bool, typer.Option("--stop", help="Stop the servers, and their sessions.")
+        bool, typer.Option("--stop", help="Stop the servers, and park their sessions.")
     ] = False,
     remove: Annotated[
         bool, typer.Option("--remove", help="Stop them, and delete their files.")
@@ -85,6 +86,7 @@ def deploy(
         cache_gb,
         ssh_config,
         tuple(imports or ()),
+        keep,
     )
     if not (status or logs or stop or remove or end_session):
         raise typer.Exit(_deploy(target, force, restart))
@@ -102,8 +104,11 @@ def deploy(
             servers, left = deployment.remove(login, say, lambda busy: _clear(login, busy, force))
         else:
             servers = deployment.stop_servers(login, say)
+        parked = [] if remove else deployment.parked_sessions(login)
     sessions = sum(server.sessions for server in servers)
     print(f"Stopped {len(servers)} server(s), with {sessions} session(s).")
+    if parked:
+        print(f"{len(parked)} session(s) are parked. --status lists them.")
     if remove and left:
         raise CannotDeploy(
             "These could not be removed from the host:\n" + "\n".join(left),
@@ -143,6 +148,7 @@ def _show_status(login: Login, as_json: bool) -> int:
     fields = ("port", "pid", "device", "torch", "python", "sessions")
     servers = [server for server in found.servers if server.is_ready]
     sessions = deployment.sessions(login)
+    parked = deployment.parked_sessions(login)
     clients = {each.pid: [s for s in sessions if s.server == each.pid] for each in servers}
     if as_json:
         listed = [
@@ -150,14 +156,18 @@ def _show_status(login: Login, as_json: bool) -> int:
             | {"clients": msgspec.to_builtins(clients[server.pid])}
             for server in servers
         ]
-        print(json.dumps({"servers": listed, "log": found.log}))
-    elif servers:
-        for each in servers:
-            about = f"{each.device}, torch {each.torch}, {each.sessions} session(s)"
-            print(printable(f"LISTENING {each.address}  {about}, process {each.pid}"))
-            for session in clients[each.pid]:
-                print(printable(_describe(session)))
-    else:
+        print(
+            json.dumps({"servers": listed, "parked": msgspec.to_builtins(parked), "log": found.log})
+        )
+        return 0 if servers else 1
+    for each in servers:
+        about = f"{each.device}, torch {each.torch}, {each.sessions} session(s)"
+        print(printable(f"LISTENING {each.address}  {about}, process {each.pid}"))
+        for session in clients[each.pid]:
+            print(printable(_describe(session)))
+    for resting in parked:
+        print(printable(_describe_parked(resting)))
+    if not servers:
         for last in login.ask("logs").splitlines()[-3:]:
             say(last)
         say(
@@ -168,8 +178,20 @@ def _show_status(login: Login, as_json: bool) -> int:
     return 0 if servers else 1
 
 
+def _whose(session: deployment.Session | deployment.Parked) -> str:
+    return " ".join(f"{session.program or 'n/a'} from {session.origin or 'n/a'}".split())
+
+
+def _describe_parked(session: deployment.Parked) -> str:
+    return (
+        f"PARKED session {session.id}: {_whose(session)}, {size_text(session.disk_bytes)} on disk, "
+        f"parked {duration_text(session.parked_seconds)} ago, kept for another "
+        f"{duration_text(session.seconds_left)}"
+    )
+
+
 def _describe(session: deployment.Session) -> str:
-    whose = " ".join(f"{session.program or 'n/a'} from {session.origin or 'n/a'}".split())
+    whose = _whose(session)
     return (
         f"  session {session.id}: {whose}, {duration_text(session.age_seconds)} old, GPU memory "
         f"{size_text(session.gpu_bytes)}, RAM {size_text(session.ram_bytes)}"

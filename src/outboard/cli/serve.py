@@ -11,7 +11,7 @@ import typer
 
 from outboard import credentials, settings
 from outboard.cli.output import say
-from outboard.cli.server_options import DEVICE_HELP, Devices, Imports, check_device
+from outboard.cli.server_options import DEVICE_HELP, Devices, Imports, Keep, check_device
 from outboard.errors import CannotServe
 from outboard.server import ports, starting
 from outboard.wire.address import HostPort, SocketPath
@@ -47,15 +47,18 @@ def serve(
         float,
         typer.Option(min=0, max=1e6, help="Keep this much of the weights that are sent, on disk."),
     ] = 0,
+    keep: Keep = None,
     path: OwnSocket = None,
 ) -> None:
     """Offer this machine's GPU to programs that use the rgpu device."""
+    keep_seconds = starting.keep_seconds(keep)
     try:
         options = starting.open_device(device, devices, say, memory_fraction)
     except CannotServe as error:
         raise CannotServe(str(error), "\nTo test without a GPU, use --device cpu.") from None
     options, token = starting.with_imports(options, imports or ()), credentials.ensure_token()
     options = starting.with_cache(options, token, int(cache_gb * 1e9))
+    options = starting.with_parking(options, keep_seconds)
     server = listen(bind, port, path)
     say(TEST_MODE if device == "cpu" else f"Serving {device}: {_names(options.facts)}.")
     tell_of_access(server)

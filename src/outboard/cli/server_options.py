@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from outboard.cli.output import as_usage_error
+from outboard.units import parse_seconds
 from outboard.wire.plans import MAX_DEVICES
 
 DEVICE_HELP = "cuda for all visible GPUs, cuda:N for one, or cpu for a test mode with no GPU."
@@ -17,9 +19,23 @@ def check_device(text: str | None) -> str | None:
     return name
 
 
+def _check_keep(text: str | None) -> str | None:
+    """Return it in seconds. An empty one means the host's own default."""
+    with as_usage_error():
+        return text and f"{parse_seconds(text):.6f}"
+
+
 Devices = Annotated[
     int | None,
     typer.Option(min=1, max=MAX_DEVICES, help="Offer this many devices. The CPU can be several."),
+]
+Keep = Annotated[
+    str | None,
+    typer.Option(
+        callback=_check_keep,
+        metavar="LENGTH",
+        help="How long to keep a parked session, such as 3d. 0 parks none.  [default: 24h]",
+    ),
 ]
 Imports = Annotated[
     list[str] | None,

@@ -38,7 +38,7 @@ class Link(Protocol):
     """The connection to one server process. Its methods still work after it has ended."""
 
     def last_break(self) -> tuple[str, int]:
-        """Return why the connection broke, and the last frame that arrived whole."""
+        """Return why the connection broke, or "parked", and the last frame that arrived whole."""
 
     def attach(self, socket_descriptor: int) -> None:
         """Go on over a new connection, whose handshake is done."""
@@ -55,6 +55,8 @@ class Link(Protocol):
 
     def close(self, reason: str, seconds: float) -> bool:
         """End the link. Say whether the server let go of the session within that time."""
+
+    def is_connected(self) -> bool: ...
 
     def has_ended(self) -> bool: ...
 

@@ -26,7 +26,7 @@ GET_A_PYTHON = (
 )
 # In the order of their imports.
 AGENT_MODULES = (
-    *("errors", "stored", "process.children", "process.table", "process.locks"),
+    *("errors", "stored", "process.children", "process.table", "process.locks", "parked"),
     *(
         f"remote.agent.{name}"
         for name in (

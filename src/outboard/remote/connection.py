@@ -190,19 +190,23 @@ class Connection:
         ends = f"{near.path}:{far.path if isinstance(far, SocketPath) else far}"
         if self._is_theirs:  # It may still list this forward, from an earlier login.
             through_master(self._control, "-O", "cancel", "-L", ends)
-            self._forwards.append(ends)
+        self._forwards.append(ends)
         done = through_master(self._control, "-O", "forward", "-L", ends)
-        self._folder.close()  # Our control socket is not needed again.
         if done.returncode != 0:
             said = done.stderr.decode(errors="replace").strip()[-300:]
             raise HostUnreachable(
                 f"ssh could not open a tunnel: {said}", "\nCheck that it is OpenSSH's."
             )
 
-    def close(self) -> None:
-        self._is_closed = True
+    def cancel_forwards(self) -> None:
+        """The connections that they carry go on."""
         while self._forwards:
             through_master(self._control, "-O", "cancel", "-L", self._forwards.pop())
+
+    def close(self) -> None:
+        self._is_closed = True
+        if self._is_theirs:
+            self.cancel_forwards()
         self._ssh.terminate()  # So that it restores the terminal, if it is asking for a password.
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._ssh.wait(0.3)

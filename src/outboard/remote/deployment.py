@@ -29,6 +29,7 @@ DEFAULTS: dict[str, Any] = {
     "remote_python": "",
     "index_url": "",
     "cache_gb": 20.0,
+    "keep": "",
 }
 
 
@@ -85,6 +86,22 @@ class Session(msgspec.Struct, frozen=True):
     ram_bytes: int | None
 
 
+class Parked(msgspec.Struct, frozen=True):
+    """Its fields are those of `outboard deploy --status --json`."""
+
+    id: int
+    program: str | None
+    origin: str | None
+    reason: str
+    parked_seconds: float
+    seconds_left: float
+    disk_bytes: int
+
+
+def parked_sessions(login: Login) -> list[Parked]:
+    return msgspec.convert(login.ask("list_parked"), list[Parked])
+
+
 def sessions(login: Login) -> list[Session]:
     return msgspec.convert(login.ask("list_sessions"), list[Session])
 
@@ -130,6 +147,21 @@ def ensure_server(
     return server, is_new
 
 
+def start_again(login: Login, say: Say, is_leased: bool) -> Server:
+    """Return a server like the one that a run had, held for it. The target must be complete.
+
+    It replaces no newer deployment, and changes nothing that the host remembers.
+    """
+    target = login.target
+    if is_leased:
+        return _start_leased(login, dataclasses.replace(target, wait=True), True, say)
+    name = _name_of(target)
+    with locked(login, say):
+        server = _fitting(survey(login), name, target) or _start(login, target, name, say, False)
+        login.ask("hold", name)
+    return server
+
+
 def _is_rival(other: Server, target: Target) -> bool:
     """Whether a deployment takes its place. A leased server is one run's own, and ends with it."""
     return not other.is_leased and other.is_for_shim == target.is_for_shim
@@ -166,6 +198,7 @@ def _name_of(target: Target) -> str:
         target.remote_python,
         float(target.cache_gb or 0),
         target.is_for_shim,
+        target.keep,
     )
     code, modules = imported_code(target.imports)
     return digest_of([ours.code.digest, ours.torch_release, code.digest, modules, *settings])
@@ -192,6 +225,7 @@ def _prepare(login: Login, target: Target, say: Say) -> tuple[dict[str, Any], li
         return record | {"is_for_shim": True}, ["shim", "serve"], paths
     code, modules = imported_code(target.imports)
     arguments = ["serve", f"--device={target.device}", f"--cache-gb={target.cache_gb}"]
+    arguments += [f"--keep={target.keep}"] if target.keep else []
     arguments += [f"--import={module}" for module in modules]
     return record, arguments, [*paths, code.put(login)] if code.files else paths
 
@@ -282,6 +316,7 @@ def remove(
         login.ask("check_removal")
         servers = survey(login).servers
         confirm([server for server in servers if server.has_client])
+        login.ask("end_all_sessions")
         login.ask("stop_all")
         left: list[str] = login.ask("remove")
     return servers, left

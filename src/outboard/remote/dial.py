@@ -1,6 +1,7 @@
 """Reach a server and shake hands with it, within a deadline."""
 
 import concurrent.futures
+import contextlib
 import getpass
 import hmac
 import os
@@ -21,10 +22,17 @@ _START_ONE = (
     "or try the program with `outboard run --local`."
 )
 _CHECK_PORT = "Check that RGPU_OPSERVER names the port that `outboard serve` printed."
+_SET_TOKEN = "Set RGPU_TOKEN to the server's token: `outboard serve` says where that is kept."
+_WRONG_TOKEN = handshake.Refusal("The token is wrong.", _SET_TOKEN)
+_NO_TOKEN = handshake.Refusal("It needs a token, and none was found.", _SET_TOKEN)
 _NOT_THE_DEVICE = (
     "This is the CUDA shim's port. PyTorch's device uses RGPU_OPSERVER, port "
     f"{settings.DEFAULT_PORT}, and `outboard serve`."
 )
+
+
+class WrongToken(Refused):
+    """The server has another token, and so says nothing of any session."""
 
 
 class SessionCrashed(Refused):
@@ -43,6 +51,12 @@ class NotAServer(ServerUnreachable):
     """Something listens at the address, and does not speak the protocol."""
 
 
+class NotYet(ServerUnreachable):
+    """The answer was to ask again."""
+
+    later: handshake.Later
+
+
 def origin() -> str:
     """Name this user and machine, for whoever looks after a host."""
     try:
@@ -59,9 +73,14 @@ def dial(
     connection = _connect(address, deadline)
     try:
         answer = _greet(connection, address, token, hello, deadline)
+        if isinstance(answer, handshake.Later):
+            not_yet = NotYet(answer.cause or f"The server at {address} is not ready.")
+            not_yet.later = answer
+            raise not_yet
         if isinstance(answer, handshake.Refusal):
             if hello.request:
                 kind = SessionCrashed if answer.has_crashed else Refused
+                kind = WrongToken if answer is _WRONG_TOKEN else kind
                 raise (DeviceFailed if answer.has_device_failed else kind)(answer.cause)
             cause = f"The server at {address} refused this program. {answer.cause}"
             raise Refused(cause, answer.next_step)
@@ -69,6 +88,12 @@ def dial(
         connection.close()
         raise
     return connection, answer
+
+
+def end_session(address: Address, token: str, session: str, seconds: float) -> None:
+    """End a session, live or parked, if its server can be reached."""
+    with contextlib.suppress(Refused, ServerUnreachable):
+        dial(address, token, handshake.Hello("", True, handshake.End(session)), seconds)
 
 
 def _seconds_until(deadline: float) -> float:
@@ -139,7 +164,7 @@ def _read(connection: socket.socket, size: int, deadline: float) -> bytes:
 
 def _shake_hands(
     connection: socket.socket, token: str, hello: handshake.Hello, deadline: float
-) -> handshake.Welcome | handshake.Refusal:
+) -> handshake.Welcome | handshake.Refusal | handshake.Later:
     """With no token there is no session, since anyone could prove that they have that one."""
     ours, theirs = proof.new_opening(proof.DEVICE), b""
     connection.sendall(ours)
@@ -151,10 +176,7 @@ def _shake_hands(
     connection.sendall(proof.prove(token, b"client", ours, theirs) + handshake.encode(hello))
     verdict = _read(connection, proof.PROOF_BYTES, deadline)
     if verdict == proof.REJECTION or not token:
-        return handshake.Refusal(
-            "The token is wrong." if token else "It needs a token, and none was found.",
-            "Set RGPU_TOKEN to the server's token: `outboard serve` says where that is kept.",
-        )
+        return _WRONG_TOKEN if token else _NO_TOKEN
     if not hmac.compare_digest(verdict, proof.prove(token, b"server", ours, theirs)):
         raise ProtocolError("It could not prove that it has the token, and was sent no data.")
     length = _read(connection, proof.LENGTH.size, deadline)
@@ -164,7 +186,7 @@ def _shake_hands(
 
 def _greet(
     connection: socket.socket, address: Address, token: str, hello: handshake.Hello, deadline: float
-) -> handshake.Welcome | handshake.Refusal:
+) -> handshake.Welcome | handshake.Refusal | handshake.Later:
     try:
         return _shake_hands(connection, token, hello, deadline)
     except TimeoutError as error:

@@ -122,5 +122,8 @@ class Login:
     def forward(self, near: SocketPath, far: Address) -> None:
         self._connection.forward(near, far)
 
+    def cancel_forwards(self) -> None:
+        self._connection.cancel_forwards()
+
     def close(self) -> None:
         self._connection.close()

@@ -28,14 +28,14 @@ class SocketFolder:
 
     def __init__(self) -> None:
         usual = tempfile.gettempdir()
-        self._path = tempfile.mkdtemp(
+        self.path = tempfile.mkdtemp(
             prefix="outboard-", dir=usual if _USABLE_FOLDER.fullmatch(usual) else "/tmp"
         )
         reader, writer = os.pipe()
         self._lifeline = open(writer, "wb")  # noqa: SIM115
         with open(reader, "rb") as end_of_input:
             subprocess.run(
-                ["/bin/sh", "-c", _REMOVE_AT_END_OF_INPUT, "sh", self._path],
+                ["/bin/sh", "-c", _REMOVE_AT_END_OF_INPUT, "sh", self.path],
                 stdin=end_of_input,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -46,11 +46,11 @@ class SocketFolder:
             )
 
     def socket(self, name: str) -> SocketPath:
-        return SocketPath(os.path.join(self._path, name))
+        return SocketPath(os.path.join(self.path, name))
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
-            for name in os.listdir(self._path):
-                os.unlink(os.path.join(self._path, name))
-            os.rmdir(self._path)
+            for name in os.listdir(self.path):
+                os.unlink(os.path.join(self.path, name))
+            os.rmdir(self.path)
         self._lifeline.close()

@@ -28,6 +28,7 @@ class Target:
     cache_gb: float | None = None
     ssh_config: str | None = None
     imports: tuple[str, ...] = ()  # Modules with custom operations, for the server.
+    keep: str | None = None  # Seconds to keep a parked session. Empty leaves it to the host.
     # For a host that uses leases. With no GPUs, as for deploying, none is taken.
     gpus: int = 0
     wait: bool = False

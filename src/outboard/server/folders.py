@@ -28,6 +28,11 @@ def uploads_for(token: str) -> Path:
     return settings.cache_folder() / "uploads" / f"{_kind()}-{digest[:16]}"
 
 
+def parked_sessions() -> Path:
+    """Not in the cache, since they cannot be made again."""
+    return settings.data_folder() / "parked" / _kind()
+
+
 def every_upload_cache() -> list[Path]:
     """Include the caches of other tokens, whose servers may be gone."""
     folders = settings.cache_folder().glob("uploads/*/")

@@ -17,6 +17,8 @@ class Options:
     memory_fraction: float | None = None
     imports: tuple[str, ...] = ()
     cache: UploadCache | None = None  # Each session gets its own copy, by the fork.
+    keep_seconds: float = 0  # How long a parked session is kept. With 0, none is parked.
+    code: str = ""  # A digest of outboard's own.
     chosen: tuple[int, ...] = ()  # The server's numbers for a session's GPUs.
 
     def choosing(self, gpus: Sequence[int]) -> "Options":

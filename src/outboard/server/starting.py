@@ -2,19 +2,22 @@
 
 import dataclasses
 import gc
+import hashlib
 import os
 import socket
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import msgspec
 
 from outboard import settings
 from outboard.diagnose.serving import working_first
-from outboard.errors import CannotServe
+from outboard.errors import BadSetting, CannotServe
 from outboard.server import folders
 from outboard.server.listener.accept import Log
 from outboard.server.memory.upload_cache import UploadCache
 from outboard.server.options import Options
+from outboard.units import parse_seconds
 
 MAX_SESSIONS = 64
 
@@ -67,6 +70,22 @@ def with_imports(options: Options, modules: Sequence[str]) -> Options:
 def with_cache(options: Options, token: str, limit_bytes: int) -> Options:
     cache = UploadCache(folders.uploads_for(token), limit_bytes) if limit_bytes else None
     return dataclasses.replace(options, cache=cache)
+
+
+def keep_seconds(given: str | None) -> float:
+    try:
+        return parse_seconds(given or settings.SESSION_KEEP.read())
+    except BadSetting as error:
+        raise BadSetting(f"{settings.SESSION_KEEP.name}: {error}") from None
+
+
+def with_parking(options: Options, seconds: float) -> Options:
+    """The code is read now, because an upgrade may replace it under a running server."""
+    package, code = Path(__file__).parent.parent, hashlib.sha256()
+    for part in ("server", "wire"):
+        for file in sorted((package / part).rglob("*.py")):
+            code.update(file.read_bytes())
+    return dataclasses.replace(options, keep_seconds=seconds, code=code.hexdigest()[:16])
 
 
 def serve(

@@ -41,10 +41,11 @@ class Kind(enum.IntEnum):
     # connection. On the next, the client sends all that it holds in full.
     RESEND = 12
     PACKED_UPLOAD = 13  # An UPLOAD, with its body in the form of packing.py.
+    PARKED = 14  # To the client. The session is on the host's disk, and this connection ends.
 
 
 _KINDS = {kind.value: kind for kind in Kind}
-UNNUMBERED = (Kind.ACK, Kind.CLOSE, Kind.HEARTBEAT, Kind.RESEND)
+UNNUMBERED = (Kind.ACK, Kind.CLOSE, Kind.HEARTBEAT, Kind.RESEND, Kind.PARKED)
 FROM_SERVER = (Kind.DOWNLOAD, Kind.REPLY, Kind.FAILURE, *UNNUMBERED)
 WITH_TENSOR_DATA = (Kind.UPLOAD, Kind.PACKED_UPLOAD, Kind.KEEP, Kind.DOWNLOAD)
 

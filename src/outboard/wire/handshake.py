@@ -1,9 +1,9 @@
-"""The device's first message each way: a Hello, answered by a Welcome or a Refusal.
+"""The device's first message each way: a Hello, answered by a Welcome, a Refusal or a Later.
 
 Each follows its sender's proof of the token: see proof.py.
 """
 
-from typing import TypeVar
+from typing import Literal, TypeVar
 
 import msgspec
 from packaging.version import InvalidVersion, Version
@@ -25,6 +25,7 @@ class Resume(msgspec.Struct, frozen=True, tag=True):
     session: str
     attempt: int  # Rises, so that an attempt which was held up cannot oust a later one.
     last_frame: Count  # The last that the client received whole.
+    is_wanted: bool = False  # Whether a call waits for it. Only then is a parked one restored.
 
 
 class End(msgspec.Struct, frozen=True, tag=True):
@@ -74,6 +75,7 @@ class Welcome(msgspec.Struct, frozen=True, tag=True):
     budget_bytes: int
     # The hints of the upload cache's entries, joined: see caching.py. None if there is no cache.
     cached: bytes | None = None
+    parked_because: str = ""  # For a session that this process has restored.
 
 
 class Refusal(msgspec.Struct, frozen=True, tag=True):
@@ -83,7 +85,24 @@ class Refusal(msgspec.Struct, frozen=True, tag=True):
     has_device_failed: bool = False  # The crash was a CUDA error, such as a device-side assert.
 
 
-def encode(message: Hello | Welcome | Refusal) -> bytes:
+class Later(msgspec.Struct, frozen=True, tag=True):
+    """Ask again: the session still exists, or a new one can yet be had.
+
+    | State | Meaning |
+    |---|---|
+    | parked | It stays so until it is wanted. |
+    | coming | It is in a queue, or being parked or restored. The time counts against no limit. |
+    | delayed | Something is in the way that may pass, such as a full GPU. |
+    | blocked | Something is in the way that the user must put right. |
+    """
+
+    state: Literal["parked", "coming", "delayed", "blocked"]
+    cause: str = ""
+    done_bytes: Count = 0  # Of restoring.
+    total_bytes: Count = 0
+
+
+def encode(message: Hello | Welcome | Refusal | Later) -> bytes:
     return with_length(msgspec.msgpack.encode(message))
 
 
@@ -91,8 +110,10 @@ def decode_hello(data: bytes) -> Hello:
     return _decode(data, msgspec.msgpack.Decoder(Hello))
 
 
-def decode_answer(data: bytes) -> Welcome | Refusal:
-    answer: Welcome | Refusal = _decode(data, msgspec.msgpack.Decoder(Welcome | Refusal))
+def decode_answer(data: bytes) -> Welcome | Refusal | Later:
+    answer: Welcome | Refusal | Later = _decode(
+        data, msgspec.msgpack.Decoder(Welcome | Refusal | Later)
+    )
     return answer
 
 

@@ -31,7 +31,7 @@ class Protocol:
     version: int
 
 
-DEVICE, SHIM = Protocol(b"OBDEVICE", 4), Protocol(b"OBCUSHIM", 2)
+DEVICE, SHIM = Protocol(b"OBDEVICE", 5), Protocol(b"OBCUSHIM", 2)
 
 
 class OtherVersion(ProtocolError):

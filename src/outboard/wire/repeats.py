@@ -18,15 +18,15 @@ _PIECES = msgspec.msgpack.Decoder(list[bytes | tuple[Count, Count]])
 class Unpacker:
     """There is one for a session. It must be given each packed body exactly once, in order."""
 
-    def __init__(self) -> None:
-        self._history = bytearray()
+    def __init__(self, history: bytes = b"") -> None:
+        self.history = bytearray(history)
 
     def unpack(self, body: bytes) -> bytearray:
         try:
             pieces = _PIECES.decode(body)
         except msgspec.DecodeError as error:
             raise ProtocolError(f"A packed frame is malformed: {error}.") from error
-        history, unpacked = self._history, bytearray()
+        history, unpacked = self.history, bytearray()
         end = len(history)
         for piece in pieces:
             if isinstance(piece, bytes):

@@ -1,12 +1,14 @@
 """Open a session at first use, so that a fork after `import rgpu` works. And end one on request."""
 
 import contextlib
+import functools
 import os
 import socket
 import sys
 import threading
 import time
 import warnings
+import weakref
 from collections.abc import Callable
 
 import msgspec
@@ -21,8 +23,9 @@ from outboard.device.session import progress, shutdown, slow_link, visible
 from outboard.device.session.corrections import Corrections
 from outboard.device.session.expected_failures import ExpectedFailures
 from outboard.device.session.reconnect import Reconnector
-from outboard.errors import Refused, ServerUnreachable, printable
-from outboard.remote.dial import dial, origin
+from outboard.errors import ServerUnreachable, printable
+from outboard.remote.dial import DIAL_SECONDS, NotYet, dial, end_session, origin
+from outboard.runs import leftovers
 from outboard.wire import handshake, messages
 from outboard.wire.address import Address, parse_address
 from outboard.wire.caching import HINT_BYTES
@@ -75,7 +78,9 @@ def _dial(
         started = time.monotonic()
         try:
             return *dial(address, token, hello), time.monotonic() - started
-        except ServerUnreachable:
+        except ServerUnreachable as error:
+            if isinstance(error, NotYet) and error.later.state == "coming":
+                deadline, has_told = time.monotonic() + max(reconnect_seconds, DIAL_SECONDS), True
             if time.monotonic() >= deadline:
                 raise
         if not has_told:
@@ -113,9 +118,7 @@ def _open(prepare: Callable[[handshake.DeviceFacts], None]) -> None:
     connection, welcome, seconds = _dial(address, token, hello, reconnect_seconds)
     with connection:
         if core.has_session():  # A signal handler has used the device meanwhile.
-            with contextlib.suppress(Refused, ServerUnreachable):
-                ending = handshake.End(welcome.session)
-                dial(address, token, msgspec.structs.replace(hello, request=ending))
+            end_session(address, token, welcome.session, DIAL_SECONDS)
             return
         if handshake.release_of(welcome.torch_version) != handshake.release_of(ours):
             warnings.warn(
@@ -132,14 +135,21 @@ def _open(prepare: Callable[[handshake.DeviceFacts], None]) -> None:
             opened = session.Session(
                 device, server, shown_gpus, Corrections(device), ExpectedFailures(device), options
             )
+            reconnector.on_restored = functools.partial(_note_move, weakref.ref(opened))
             is_cuda = device.type == "cuda"
             core.open_session(opened, server.link, len(device.gpus), is_cuda, options)
             if welcome.cached is not None:
                 core.use_cache(welcome.cached)
+    leftovers.note(welcome.session)
     progress.start(server.link)
     slow_link.watch(server.link)
     shutdown.watch_worker()
     _configure_allocator()
+
+
+def _note_move(opened: "weakref.ref[session.Session]", welcome: handshake.Welcome) -> None:
+    if restored := opened():
+        restored.device = msgspec.structs.replace(restored.device, gpus=welcome.device.gpus)
 
 
 def _take_over(

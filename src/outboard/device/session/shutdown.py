@@ -12,6 +12,7 @@ from outboard.device import session
 from outboard.device.core import core, notify
 from outboard.device.session import failures, stats
 from outboard.errors import SessionLost
+from outboard.runs import leftovers
 
 DRAIN_SECONDS = 5.0
 _EXITING = "the program is exiting"
@@ -31,7 +32,9 @@ def _finish() -> bool:
     if server.link.has_unconfirmed_work() and not is_known:
         unchecked = "The program's last operations may not have run, and were not checked:"
         try:
-            if not server.link.drain(DRAIN_SECONDS):
+            if server.reconnector.is_parked:
+                notify(f"Warning: {unchecked} The session was parked first.")
+            elif not server.link.drain(DRAIN_SECONDS):
                 notify(
                     f"Warning: {unchecked} {server.reconnector.address} did not confirm them in "
                     f"{DRAIN_SECONDS:g} s. To wait for them, end with torch.rgpu.synchronize()."
@@ -49,6 +52,10 @@ def _finish() -> bool:
         stats.report()
     if folder := settings.WATCH_FOLDER.read():
         stats.save(Path(folder, "remote.json"))
+    if server.link.is_connected():
+        leftovers.forget()
+    else:  # The core cannot reach it, and it would stay on the host's disk.
+        server.reconnector.end(_EXITING)
     if error := failures.unread_error() or unread:
         notify(f"An operation failed, and the program never read its result.\n{error}")
         core.fail_at_exit()

@@ -41,6 +41,7 @@ def _folder(variable: str, usual: str) -> Path:
 
 
 ROOT = _folder("XDG_DATA_HOME", ".local/share") / "deploy"
+PARKED = ROOT.parent / "parked" / "deployed"
 CACHE = _folder("XDG_CACHE_HOME", ".cache")
 TOKEN = _folder("XDG_CONFIG_HOME", ".config") / "token.toml"
 LOGS = (HOME / "opserver.log", ROOT / "opserver.log")  # The second is for a home that is full.

@@ -11,12 +11,22 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from outboard.errors import CannotDeploy
-from outboard.remote.agent.base import CACHE, LOGS, NODE, ROOT, TOKEN, read_record, write_record
+from outboard.remote.agent.base import (
+    CACHE,
+    LOGS,
+    NODE,
+    PARKED,
+    ROOT,
+    TOKEN,
+    read_record,
+    write_record,
+)
 
 _MADE = ROOT / "made.json"
 _DIGEST = "[0-9a-f]{16}"
 _OURS = {  # Each folder, and the names in it that are ours.
     CACHE / "uploads": rf"deployed-{_DIGEST}(\.room)?|{_DIGEST}",
+    PARKED: r"[0-9a-f]{32}\.(json|session|draft|lock(\..+\.claim)?)|\.\w+\.draft",
     CACHE / "compiled": "deployed",
     ROOT / "environments": rf"torch-[\d.]+-\w+-python-[\d.]+(-\w+)?|program-{_DIGEST}",
     ROOT / "packages": f"{_DIGEST}|draft",
@@ -118,7 +128,16 @@ def remove() -> list[str]:
     for path in list(_ours(made, nodes)):
         _delete(path)
     left = list(map(str, _ours(made, nodes)))
-    folders = {*nodes, ROOT / "servers", *_OURS, CACHE, ROOT.parent, TOKEN.parent, *made}
+    folders = {
+        *nodes,
+        ROOT / "servers",
+        *_OURS,
+        PARKED.parent,
+        CACHE,
+        ROOT.parent,
+        TOKEN.parent,
+        *made,
+    }
     for folder in sorted(folders, reverse=True):
         with contextlib.suppress(OSError):
             folder.rmdir()

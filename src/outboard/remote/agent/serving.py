@@ -15,6 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from outboard import parked
 from outboard.errors import CannotDeploy
 from outboard.process.locks import Lock, is_locked
 from outboard.process.table import Process, Processes
@@ -23,6 +24,7 @@ from outboard.remote.agent.base import (
     LOGS,
     NODE,
     NOTE,
+    PARKED,
     ROOT,
     TOKEN,
     log_path,
@@ -133,6 +135,7 @@ def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease:
             command.append(f"--port={record['port']}")
         if lease:
             hold(record["name"])
+            variables["OUTBOARD_LEASED_SERVER"] = "1"
             users = str(_FOLDER / f"{record['name']}.users")
             command = [*command[:4], "lease-server", "--", users, *lease, *command]
         server = subprocess.Popen(
@@ -237,16 +240,26 @@ def doctor(name: str) -> str:
 def stop(name: str) -> None:
     record = read_record(_FOLDER / f"{name}.json")
     (_FOLDER / f"{name}.json").unlink(missing_ok=True)  # First, so that no holder restarts it.
+    has_told = False
     for number in (signal.SIGTERM, signal.SIGKILL):
         deadline = time.monotonic() + STOP_SECONDS
+        last_deadline = deadline + (number == signal.SIGTERM) * parked.PARKING_SECONDS
         with contextlib.suppress(ProcessLookupError):
             if is_alive(record):
                 os.kill(record["pid"], number)
         while is_alive(record) and time.monotonic() < deadline:
             time.sleep(0.02)
+            if deadline - time.monotonic() < STOP_SECONDS - 1 and _is_any_being_parked():
+                if not has_told:
+                    tell("say", "Waiting for sessions to be parked.")
+                deadline, has_told = min(time.monotonic() + STOP_SECONDS, last_deadline), True
     _remove_socket(record)
     for path in _FOLDER.glob(f"{name}.*"):
         path.unlink(missing_ok=True)
+
+
+def _is_any_being_parked() -> bool:
+    return any(entry.is_busy for entry in parked.entries(PARKED))
 
 
 def _remove_socket(record: dict[str, Any]) -> None:
@@ -268,10 +281,15 @@ def hold(name: str) -> bool:
     return is_alive(read_record(_FOLDER / f"{name}.json"))
 
 
+def has_died(name: str) -> bool:
+    """Whether it has gone without being told to stop, as at a reboot."""
+    record = read_record(_FOLDER / f"{name}.json")
+    return bool(record) and not is_alive(record)
+
+
 def watch(name: str) -> None:
-    """Return when the client speaks or leaves, or the server dies without being told to stop."""
-    while not has_input(1):
+    """Return when the client speaks or leaves, or the server goes."""
+    while not has_input(0.5):
         _pass_on_notes(name)
-        record = read_record(_FOLDER / f"{name}.json")
-        if record and not is_alive(record):
+        if not is_alive(read_record(_FOLDER / f"{name}.json")):
             return

@@ -1,4 +1,4 @@
-"""A server's sessions: whose they are, what they hold, and ending one alone."""
+"""A server's sessions: whose they are, what they hold, and ending one alone, live or parked."""
 
 import contextlib
 import os
@@ -8,10 +8,11 @@ import time
 from pathlib import Path
 from typing import Any
 
+from outboard import parked
 from outboard.errors import CannotDeploy
 from outboard.process.table import Process, Processes
 from outboard.remote.agent import facts, serving
-from outboard.remote.agent.base import read_record
+from outboard.remote.agent.base import PARKED, read_record
 
 _processes = Processes()
 
@@ -54,14 +55,62 @@ def _ram_bytes(process: Process) -> int | None:
     return None
 
 
-def end_session(number: int) -> None:
+def list_parked() -> list[dict[str, Any]]:
+    return [
+        {
+            "id": record.process,
+            "program": record.program or None,
+            "origin": record.origin or None,
+            "reason": record.reason,
+            "parked_seconds": round(time.time() - entry.parked_at()),
+            "seconds_left": round(entry.expires_at() - time.time()),
+            "disk_bytes": entry.size_bytes(),
+        }
+        for entry in parked.sweep(PARKED)
+        if (record := entry.read()) and entry.data.exists()
+    ]
+
+
+def why_lost(key: str) -> str:
+    """Return nothing if a server could restore this session."""
+    entry = parked.Entry(PARKED, key)
+    if entry.is_busy:
+        return ""
+    if loss := entry.why_lost() if entry.exists() else parked.UNKNOWN:
+        entry.delete()
+    return loss
+
+
+def delete_parked(key: str) -> None:
+    parked.Entry(PARKED, key).delete()
+
+
+def _living() -> dict[int, Process]:
     every = _processes.every()
     servers = filter(serving.is_alive, serving.records())
-    sessions = {each.pid: each for record in servers for each in serving.sessions_of(record, every)}
-    if number not in sessions:
-        raise CannotDeploy(f"There is no session {number}.", "--status lists them.")
-    for sent in (signal.SIGTERM, signal.SIGKILL):
-        _processes.send(sessions[number], sent)
+    return {each.pid: each for record in servers for each in serving.sessions_of(record, every)}
+
+
+def end_session(number: int) -> None:
+    if process := _living().get(number):
+        _end([process])
+        return
+    for entry in parked.entries(PARKED):
+        if (record := entry.read()) and record.process == number:
+            entry.delete()
+            return
+    raise CannotDeploy(f"There is no session {number}.", "--status lists them.")
+
+
+def end_all_sessions() -> None:
+    _end(list(_living().values()))
+
+
+def _end(sessions: list[Process]) -> None:
+    """SIGTERM would park them."""
+    for sent in (signal.SIGUSR1, signal.SIGKILL):
+        for session in sessions:
+            _processes.send(session, sent)
         deadline = time.monotonic() + serving.STOP_SECONDS
-        while _processes.find(number) and time.monotonic() < deadline:
+        while any(_processes.find(each.pid) for each in sessions) and time.monotonic() < deadline:
             time.sleep(0.02)

@@ -18,6 +18,7 @@ class DeviceGraph(Protocol):
 class Backend(Protocol):
     """A session's devices. An `index` is the client's: the N of rgpu:N."""
 
+    devices: Sequence[torch.device]  # Looking here does not start to use one.
     default_generators: Sequence[torch.Generator]
     is_capturing: bool
 

@@ -42,7 +42,7 @@ class CpuBackend:
     is_capturing = False
 
     def __init__(self, count: int, memory_fraction: float | None) -> None:
-        self._devices = [torch.device("cpu")] * count
+        self.devices: Sequence[torch.device] = [torch.device("cpu")] * count
         self.default_generators: Sequence[torch.Generator] = [
             torch.default_generator,
             *(torch.Generator() for _ in range(count - 1)),
@@ -67,7 +67,7 @@ class CpuBackend:
                 resource.setrlimit(resource.RLIMIT_DATA, (ceiling, ceiling))
 
     def device(self, index: int) -> torch.device:
-        return self._devices[index]
+        return self.devices[index]
 
     def bind(self, index: int, function: Callable[..., Any]) -> Callable[..., Any]:
         if index == 0:

@@ -22,7 +22,7 @@ class CudaBackend:
     """Uploads pass through a ring of pinned buffers, so they never wait for earlier kernels."""
 
     def __init__(self, devices: Sequence[torch.device], memory_fraction: float | None) -> None:
-        self._devices, self._fraction = devices, memory_fraction
+        self.devices, self._fraction = devices, memory_fraction
         self._shares = dict.fromkeys(devices, memory_fraction or 1.0)
         self._in_use: list[torch.device] = []
         self._graph_makers: dict[torch.device, GraphMaker] = {}
@@ -43,7 +43,7 @@ class CudaBackend:
         self._windows: dict[torch.device, tuple[torch.Tensor, torch.UntypedStorage]] = {}
 
     def device(self, index: int) -> torch.device:
-        device = self._devices[index]
+        device = self.devices[index]
         if device not in self._in_use:
             if self._fraction is not None:
                 torch.cuda.set_per_process_memory_fraction(self._fraction, device)

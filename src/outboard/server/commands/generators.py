@@ -36,6 +36,15 @@ class Generators(dict[int, torch.Generator]):
                 return messages.Done(self._backend.restore(self[command.generator], command.state))
         return None
 
+    def save(self) -> dict[int, tuple[int, bytes]]:
+        """Return each one's device and state."""
+        index_of = self._backend.devices.index
+        return {n: (index_of(g.device), g.get_state().numpy().tobytes()) for n, g in self.items()}
+
+    def restore(self, saved: dict[int, tuple[int, bytes]]) -> None:
+        for number, (index, state) in saved.items():
+            self._backend.restore(self._made(number, index), state)
+
     def _made(self, number: int, index: int) -> torch.Generator:
         if number not in self:
             self[number] = torch.Generator(self._backend.default_generators[index].device)

@@ -6,7 +6,8 @@ graphs, and runs the entries again at each replay.
 A storage that is made in a capture has a *scratch slot* there: its own slot plus SCRATCH_SLOTS.
 """
 
-from collections.abc import Callable, Mapping
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,10 +18,10 @@ from outboard.server.backends.base import DeviceGraph
 from outboard.server.commands import torch_settings
 from outboard.server.executor.calls import Context, tensor_operands
 from outboard.server.executor.holding import is_spared, state_changed_by
-from outboard.server.executor.plan import Plan
+from outboard.server.executor.plan import Plan, SavedPlan
 from outboard.wire import messages
 from outboard.wire.messages import SCRATCH_SLOTS
-from outboard.wire.plans import Generator, Phase, State, has_operand
+from outboard.wire.plans import Generator, Phase, Record, State, has_operand
 
 _ALLOCATING, _RESTORING = "Allocating a tensor", "Restoring a random state"
 
@@ -30,11 +31,18 @@ class StepFailed(Exception):
         self.step, self.activity, self.error = step, activity, error
 
 
+class SavedCapture(Record, frozen=True):
+    command: messages.DefineCapture
+    plans: dict[int, SavedPlan]
+    is_read: dict[int, bool]
+
+
 class Capture:
     def __init__(
         self, command: messages.DefineCapture, plans: Mapping[int, Plan], context: Context
     ) -> None:
-        self.pool = command.pool
+        self.pool, self._command = command.pool, command
+        self._must_capture = False
         self.graph: DeviceGraph | None = None
         self._context, self._storages = context, context.storages
         self._index, self._device = command.device, context.backend.device(command.device)
@@ -61,6 +69,22 @@ class Capture:
             and self._is_read.get(slot + SCRATCH_SLOTS, False)
             for slot in self._results
         }
+
+    def save(self) -> SavedCapture:
+        plans = {number: plan.save() for number, plan in self._own_plans.items()}
+        return SavedCapture(self._command, plans, self._is_read)
+
+    @classmethod
+    def restore(cls, saved: SavedCapture, context: Context) -> "Capture":
+        """Its storages are pinned already. It is captured again after its next replay.
+
+        That replay runs the steps one by one, as the warm-up that a capture needs. One of our own
+        would run on inputs that the program has not made ready.
+        """
+        plans = {number: plan.restore(context) for number, plan in saved.plans.items()}
+        capture = cls(saved.command, plans, context)
+        capture._is_read, capture._must_capture = saved.is_read, True
+        return capture
 
     def _add(self, entry: Any, plans: Mapping[int, Plan]) -> None:
         if type(entry) is int:
@@ -131,7 +155,7 @@ class Capture:
         else:
             self._states[target] = generators[source].get_state()
 
-    def record(self, shares_with: DeviceGraph | None) -> None:
+    def record(self, others: Iterable["Capture"]) -> None:
         """Capture the steps, which runs none of them, and give the results their memory."""
         storages, slots = self._storages, self._storages.slots
         inputs = [slot for slot in self._is_read if slot not in self._results]
@@ -142,7 +166,7 @@ class Capture:
                 storages.check_value(slot)
             generators = [self._context.generators[number] for number in self._drawn_from]
             self.graph = self._context.backend.capture(
-                self._index, self._run, generators, shares_with
+                self._index, self._run, generators, self._sharing(others)
             )
             for slot, size_bytes in self._results.items():
                 if self.graph:
@@ -158,12 +182,15 @@ class Capture:
         for slot in self._results:
             storages.pin(slot)
 
+    def _sharing(self, others: Iterable["Capture"]) -> DeviceGraph | None:
+        return next((each.graph for each in others if each.graph and each.pool == self.pool), None)
+
     def release(self) -> None:
         for slot in self._is_read:
             self._storages.unpin(slot)
         self._steps.clear()
 
-    def replay(self) -> None:
+    def replay(self, others: Iterable["Capture"]) -> None:
         storages = self._storages
         if storages.poisonings != self._poisonings_seen:
             poisoned = list(filter(storages.is_poisoned, self._is_read))
@@ -175,12 +202,21 @@ class Capture:
         if self.graph:
             self.graph.replay()
             return
+        self._run_into_results()
+        if self._must_capture:
+            self._must_capture = False
+            generators = [self._context.generators[number] for number in self._drawn_from]
+            with contextlib.suppress(StepFailed, RuntimeError):  # It then goes on uncaptured.
+                self.graph = self._context.backend.capture(
+                    self._index, self._run_into_results, generators, self._sharing(others)
+                )
+
+    def _run_into_results(self) -> None:
+        """The results keep their addresses, which other graphs may have."""
         try:
             self._run()
-            for slot, size_bytes in self._results.items():
-                made, kept = storages.storage(slot + SCRATCH_SLOTS), storages.storage(slot)
-                if made is not kept and size_bytes:
-                    kept.copy_(made)
+            for slot in self._results:
+                self._storages.overwrite(slot, slot + SCRATCH_SLOTS)
         finally:
             self._clear_scratch()
 

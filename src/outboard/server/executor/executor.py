@@ -3,19 +3,25 @@
 from collections.abc import Callable
 from typing import Any, get_args
 
+import torch
+
 from outboard.errors import ProtocolError
+from outboard.server.backends.attention_seeds import move_seeds_as_needed
 from outboard.server.backends.base import Backend, DeviceBroken
-from outboard.server.commands import cuda_calls, kernel_choice, torch_settings
+from outboard.server.commands import kernel_choice, torch_settings
 from outboard.server.commands.events import EventCommand, Events
 from outboard.server.commands.generators import GeneratorCommand, Generators
 from outboard.server.commands.replies import Replies
 from outboard.server.commands.transfers import Transfers
+from outboard.server.commands.tuning import Setting, Tuning
 from outboard.server.executor.calls import Context
 from outboard.server.executor.captures import Capture, StepFailed
 from outboard.server.executor.discovery import discover, try_on_zeros
 from outboard.server.executor.failures import Failures
 from outboard.server.executor.plan import Plan
+from outboard.server.executor.saved import RESERVE_LOST, SavedExecutor, find_reserves
 from outboard.server.memory.cache_writer import CacheWriter
+from outboard.server.memory.saving import Numbering
 from outboard.server.memory.spares import Reusable
 from outboard.server.memory.storages import Poisoned, Storages, Views
 from outboard.server.memory.upload_cache import UploadCache
@@ -39,6 +45,7 @@ class Executor:
         self._backend, self._replies = backend, replies
         self._storages, self._graphs = Storages(), Graphs(backend)
         self._generators, self._events = Generators(backend), Events(backend)
+        self._tuning = Tuning(backend, lambda: self.on_new_budget())
         self._cache_writer = CacheWriter(backend, self._storages, cache)
         self._context = Context(
             backend, self._storages, self._generators, own_kernels(self._graphs)
@@ -82,6 +89,53 @@ class Executor:
                 self._recover(plan, entry, number, error)
                 find_plan = self._plan_finder()
         self.last_command = number
+
+    def save(self) -> tuple[SavedExecutor, list[torch.UntypedStorage]]:
+        """Call this between two frames. It also returns the storages, whose bytes are left out."""
+        numbering, storages = Numbering(self._backend), self._storages
+        slots, pinned = numbering.save_all(storages.slots), numbering.save_all(storages.pinned)
+        held = {plan: list(map(numbering.save, each)) for plan, each in self._held.items()}
+        described = numbering.describe()
+        return SavedExecutor(
+            last_command=self.last_command,
+            slots=slots,
+            pinned=pinned,
+            pins=dict(storages.pins),
+            held=held,
+            storages=described,
+            reserves=find_reserves(storages.slots, self._plans.values()),
+            plans={number: plan.save() for number, plan in self._plans.items()},
+            captures={number: capture.save() for number, capture in self._captures.items()},
+            graphs=self._graphs.save(),
+            generators=self._generators.save(),
+            events=self._events.save(),
+            hold=self._hold.save(),
+            settings=torch_settings.followed(),
+            tuning=self._tuning.save({0, *(each.device or 0 for each in described)}),
+            moves_seeds=bool(move_seeds_as_needed.cache_info().currsize),
+        ), numbering.storages
+
+    def restore(self, saved: SavedExecutor, is_same_model: bool) -> list[torch.UntypedStorage]:
+        """Call this on a new executor. It returns the storages, for the caller to fill."""
+        self._tuning.restore(saved.tuning)
+        numbering, storages = Numbering(self._backend, saved.storages), self._storages
+        self.last_command = saved.last_command
+        storages.slots.update(numbering.restore_all(saved.slots))
+        storages.pinned.update(numbering.restore_all(saved.pinned))
+        storages.pins.update(saved.pins)
+        for slot in () if is_same_model else saved.reserves:
+            storages.poison(slot, RESERVE_LOST)
+        self._held = {plan: list(map(numbering.restore, each)) for plan, each in saved.held.items()}
+        self._plans = {n: plan.restore(self._context) for n, plan in saved.plans.items()}
+        self._captures = {n: Capture.restore(c, self._context) for n, c in saved.captures.items()}
+        self._graphs.restore(*saved.graphs)
+        self._generators.restore(saved.generators)
+        self._events.restore(saved.events)
+        self._hold.restore(saved.hold)
+        torch_settings.follow(saved.settings)
+        if saved.moves_seeds:
+            move_seeds_as_needed()
+        return numbering.storages
 
     def _plan_finder(self) -> Callable[[int], Plan | None]:
         """During a hold, return a finder that always misses, so the hot path needs no test."""
@@ -186,7 +240,6 @@ class Executor:
                 zip(c.slots, self._held.pop(c.plan), strict=True)
             ),
             m.Configure: lambda c, _: torch_settings.follow(c),
-            m.ConfigureAllocator: lambda c, _: m.Done(backend.configure_allocator(c.settings)),
             m.Synchronize: lambda c, _: backend.synchronize(),
             m.Memory: lambda c, _: self._measure(c),
             m.Reserve: lambda c, _: self._reserve(c),
@@ -204,9 +257,8 @@ class Executor:
             m.Replay: self._replay,
             m.ResumeUpdates: lambda c, _: self._hold.end(),
             m.Inherit: self._inherit,
-            m.LimitMemory: lambda c, _: self._limit(c),
-            m.CudaCall: lambda c, _: m.Done(cuda_calls.perform(c, backend.device(c.device))),
             m.DropCapture: lambda c, _: self._drop_capture(c.number),
+            **dict.fromkeys(get_args(Setting), lambda c, _: self._tuning.perform(c)),
             **dict.fromkeys(get_args(GeneratorCommand), lambda c, _: self._generators.perform(c)),
             **dict.fromkeys(get_args(EventCommand), lambda c, _: self._events.perform(c)),
             **dict.fromkeys(get_args(KeepCommand), lambda c, _: self._cache_writer.perform(c)),
@@ -214,18 +266,13 @@ class Executor:
 
     def _measure(self, command: messages.Memory) -> messages.MemoryUse:
         self.drop_spares()
-        return self._backend.memory(command.device, command.action)
+        return self._tuning.measure(command)
 
     def _reserve(self, command: messages.Reserve) -> messages.Done:
         self.drop_spares()
         return messages.Done(
             self._backend.reserve(command.device, command.sizes_bytes, command.live_bytes)
         )
-
-    def _limit(self, command: messages.LimitMemory) -> messages.Done:
-        fraction = self._backend.limit_memory(command.device, command.fraction)
-        self.on_new_budget()
-        return messages.Done(fraction)
 
     def _inherit(self, command: messages.Inherit, number: int) -> None:
         """State that is replaced, and not changed in place, keeps its value through a failure."""
@@ -239,7 +286,7 @@ class Executor:
     def _replay(self, command: messages.Replay, number: int) -> None:
         capture = self._captures[command.number]
         self._hold.admit(number, capture.phase, bool(capture.state))
-        capture.replay()
+        capture.replay(self._captures.values())
 
     def _define(self, command: messages.Define) -> None:
         if replaced := self._plans.get(command.plan):
@@ -261,8 +308,7 @@ class Executor:
         try:
             if command.entries is not None:
                 capture = Capture(command, self._plans, self._context)
-                pooled = (c.graph for c in self._captures.values() if c.pool == command.pool)
-                capture.record(next(pooled, None))
+                capture.record(self._captures.values())
                 self._captures[command.number] = capture
                 self.on_new_budget()
                 return None

@@ -11,6 +11,8 @@ from outboard.server.memory.storages import Poisoned
 from outboard.wire.messages import Failure, Skipped
 from outboard.wire.plans import Operation, Phase, State
 
+SavedHold = tuple[Failure | None, int | None, bool, bool]
+
 
 def state_changed_by(operation: Operation) -> int:
     return max(operation.states or b"", default=State.NONE)
@@ -31,6 +33,12 @@ class Hold:
         self.failure: Failure | None = None
         self._first_skipped: int | None = None
         self._is_step_over = self._lasts_until_raised = False
+
+    def save(self) -> SavedHold:
+        return self.failure, self._first_skipped, self._is_step_over, self._lasts_until_raised
+
+    def restore(self, saved: SavedHold) -> None:
+        self.failure, self._first_skipped, self._is_step_over, self._lasts_until_raised = saved
 
     def begin(self, failure: Failure) -> None:
         """For a failure that has just happened."""

@@ -19,11 +19,22 @@ from outboard.server.memory.spares import MAX_SPARE_BYTES, Reusable
 from outboard.server.memory.storages import Auxiliary
 from outboard.server.operations import custom
 from outboard.server.operations.catalog import find_kernel
-from outboard.wire import plans
+from outboard.wire import messages, plans
 
 CALLS_BEFORE_REUSE = 32  # Shapes that are used less often would only fill the shelves.
 
 Run = Callable[[list[Any]], None]
+
+
+class SavedPlan(plans.Record, frozen=True):
+    operation: plans.Operation
+    outputs: tuple[plans.Output, ...]
+    settings: messages.Configure | None
+
+    def restore(self, context: Context) -> "Plan":
+        plan = Plan(self.operation, self.outputs, context)
+        plan.settings = self.settings
+        return plan
 
 
 class Plan:
@@ -54,6 +65,9 @@ class Plan:
         twin = Plan(self.operation, self._outputs, self._context)
         twin.settings, twin._may_reuse = self.settings, False
         return twin
+
+    def save(self) -> SavedPlan:
+        return SavedPlan(self.operation, self._outputs, self.settings)
 
     def release(self) -> None:
         del self.run  # Break the cycle, so that the plan is freed without the collector.

@@ -46,6 +46,8 @@ class Listener(abc.ABC):
         self._server, self._protocol, self._token = server, protocol, token
         self._handshakes: dict[socket.socket, _Handshake] = {}  # The oldest is first.
         self._is_stopping = False
+        self.interrupts = 0
+        self.reap_at = 0.0  # By the wall clock. `reap` may make it sooner.
         self._signals, self._signal_writer = socket.socketpair()
 
     @abc.abstractmethod
@@ -66,20 +68,20 @@ class Listener(abc.ABC):
         signal.set_wakeup_fd(self._signal_writer.fileno())
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for stop_signal in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(stop_signal, lambda *_: self._stop())
+            signal.signal(stop_signal, lambda number, _: self.stop(number))
         self.selector.register(self._server, selectors.EVENT_READ, self._accept)
         self.selector.register(self._signals, selectors.EVENT_READ, self._take_signals)
         if until_closed is not None:
-            self.selector.register(until_closed, selectors.EVENT_READ, self._stop)
+            self.selector.register(until_closed, selectors.EVENT_READ, self.stop)
         gc.freeze()  # Or each session's collector would copy all the pages that they share.
         on_ready()
-        reap_at = 0.0
         try:
             while not self._is_stopping:
-                if time.time() >= reap_at:
+                if time.time() >= self.reap_at:
+                    self.reap_at = time.time() + _IDLE_SECONDS
                     self.reap()
-                    reap_at = time.time() + _IDLE_SECONDS
-                for key, _ in self.selector.select(1 if self._handshakes else _IDLE_SECONDS):
+                seconds = 1 if self._handshakes else min(self.reap_at - time.time(), _IDLE_SECONDS)
+                for key, _ in self.selector.select(seconds):
                     key.data()
                 for connection, handshake in list(self._handshakes.items()):
                     if time.monotonic() > handshake.deadline:
@@ -90,7 +92,7 @@ class Listener(abc.ABC):
 
     def fork(
         self,
-        connection: socket.socket,
+        connection: socket.socket | None,
         run_session: Callable[[], object],
         to_close: Sequence[socket.socket] = (),
     ) -> int:
@@ -117,8 +119,9 @@ class Listener(abc.ABC):
         finally:
             os._exit(1)
 
-    def _stop(self) -> None:
+    def stop(self, by_signal: int | None = None) -> None:
         self._is_stopping = True
+        self.interrupts += by_signal == signal.SIGINT
 
     def _take_signals(self) -> None:
         self._signals.recv(4096)

@@ -68,21 +68,21 @@ class Storages:
     def __init__(self) -> None:
         self.slots = Slots()
         self.spares, self.poisonings = Spares(), 0
-        self._pinned: dict[int, Views] = {}
-        self._pins: collections.Counter[int] = collections.Counter()
+        self.pinned: dict[int, Views] = {}
+        self.pins: collections.Counter[int] = collections.Counter()
 
     def pin(self, slot: int) -> None:
         """A CUDA graph has this storage's address, so the slot keeps it even while poisoned."""
-        self._pinned.setdefault(slot, self.slots.get(slot, {}))
-        self._pins[slot] += 1
+        self.pinned.setdefault(slot, self.slots.get(slot, {}))
+        self.pins[slot] += 1
 
     def unpin(self, slot: int) -> None:
-        self._pins[slot] -= 1
-        if not self._pins[slot]:
-            del self._pins[slot], self._pinned[slot]
+        self.pins[slot] -= 1
+        if not self.pins[slot]:
+            del self.pins[slot], self.pinned[slot]
 
     def allocate(self, slot: int, size_bytes: int, device: torch.device) -> None:
-        self.slots[slot] = self._pinned.get(slot) or {
+        self.slots[slot] = self.pinned.get(slot) or {
             None: torch.empty(size_bytes, dtype=torch.uint8, device=device)
         }
 
@@ -94,8 +94,8 @@ class Storages:
                 storage.resize_(size_bytes)
             # The old views may now reach outside it.
             self.slots[slot] = {None: _empty(torch.uint8, storage).set_(storage)}
-        if slot in self._pinned:  # The client replays none of its graphs after this.
-            self._pinned[slot] = {} if self.is_poisoned(slot) else self.slots[slot]
+        if slot in self.pinned:  # The client replays none of its graphs after this.
+            self.pinned[slot] = {} if self.is_poisoned(slot) else self.slots[slot]
 
     def poison(self, slot: int, failure: Failure, size_bytes: int | None = None) -> None:
         if size_bytes is None:
@@ -121,6 +121,16 @@ class Storages:
     def copy(self, slot: int, source: int) -> None:
         storage = self.storage(source)
         self.slots[slot] = {None: _empty(torch.uint8, storage).set_(storage).clone()}
+
+    def overwrite(self, slot: int, source: int) -> None:
+        """Give a storage another's bytes, at its own address."""
+        kept, made = self.slots[slot], self.slots[source]
+        if isinstance(kept, Auxiliary) and isinstance(made, Auxiliary):
+            for target, tensor in zip(kept.values(), made.values(), strict=True):
+                if target is not None and tensor is not None:
+                    target.copy_(tensor)
+        elif (storage := self.storage(slot)) is not self.storage(source) and storage.nbytes():
+            storage.copy_(self.storage(source))
 
     def check_value(self, slot: int) -> None:
         if isinstance(views := self.slots[slot], Poison):
@@ -184,7 +194,7 @@ class Storages:
         if tensor is not None and tensor.device != views.device:
             move_seeds_as_needed()
         conformed = {layout: conform(tensor, layout, views.device)}
-        if slot not in self._pinned:  # Or a copy would hide what later replays write.
+        if slot not in self.pinned:  # Or a copy would hide what later replays write.
             self.slots[slot] = conformed
         return conformed
 

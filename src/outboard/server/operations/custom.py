@@ -6,10 +6,12 @@ the sessions that are forked from it. A session imports them when it first needs
 
 import importlib
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -26,6 +28,7 @@ _NEVER = {
 }
 
 _offered: dict[str, Sequence[str]] = {}  # The modules to import, by operation.
+_as_imported: dict[str, dict[str, Any]] = {}  # By module: what its variables were at first.
 
 
 def operations_added_by(modules: Sequence[str]) -> tuple[str, ...]:
@@ -85,3 +88,30 @@ def _import(module: str) -> None:
         sys.path.append(folder)  # Last, so that a random.py there hides nothing.
     with torch.inference_mode(False):
         importlib.import_module(module)
+    if module not in _as_imported:
+        _as_imported[module] = _variables_of(module)
+
+
+def changed_variable() -> str | None:
+    """Name a variable that an imported module has changed. A new process would not have that."""
+    for module, before in _as_imported.items():
+        for name, now in _variables_of(module).items():
+            if before.get(name) != now:
+                return f"{module}.{name}"
+    return None
+
+
+def _variables_of(module: str) -> dict[str, Any]:
+    def mark(value: Any, is_inside: bool = False) -> Any:
+        if isinstance(value, torch.Tensor):
+            return id(value), value.is_inference() or value._version
+        if isinstance(value, dict | list | set) and not is_inside:
+            items = value.values() if isinstance(value, dict) else value
+            return [mark(item, is_inside=True) for item in items]
+        return repr(value) if isinstance(value, int | float | str) else id(value)
+
+    return {
+        name: mark(value)
+        for name, value in vars(sys.modules[module]).items()
+        if not (name.startswith("__") or inspect.ismodule(value))
+    }

@@ -1,6 +1,6 @@
 """A session's frames, carried by one connection after another.
 
-The session's main thread reads and sends. Two others, in session.py, attach new connections and
+The session's main thread reads and sends. Two others, in watchers.py, attach new connections and
 send heartbeats, so that a long kernel holds up neither.
 """
 
@@ -19,6 +19,7 @@ from typing import Any, NoReturn
 from outboard.remote.sockets import tune
 from outboard.wire import frames
 from outboard.wire.frames import Kind
+from outboard.wire.plans import Record
 
 IDLE_SECONDS = 1
 SPIN_SECONDS = 0.001
@@ -29,6 +30,12 @@ Body = bytes | memoryview
 
 class Disconnected(Exception):
     """The connection broke in the middle of a frame. The client will send that frame again."""
+
+
+class SavedChannel(Record, frozen=True):
+    last_sent: int
+    last_done: int
+    unconfirmed: list[tuple[int, bytes, memoryview]]
 
 
 class _Connection(io.RawIOBase):
@@ -101,7 +108,35 @@ class Channel:
         self._may_borrow = False
 
         self._last_done = 0
+        self._is_stopped = False
         self._start_reading()
+
+    def save(self) -> SavedChannel:
+        kept = [(number, header, memoryview(body)) for number, header, body in self._unconfirmed]
+        return SavedChannel(self._encoder.last_number, self._last_done, kept)
+
+    def restore(self, saved: SavedChannel) -> None:
+        self._encoder.last_number, self._last_done = saved.last_sent, saved.last_done
+        self._unconfirmed.extend((n, header, bytes(body)) for n, header, body in saved.unconfirmed)
+
+    def stop_reading(self) -> None:
+        """Let the main thread finish its frame, and give it no other."""
+        with self._attached:
+            self._is_stopped = True
+            self._attached.notify_all()
+        self._shut(socket.SHUT_RD)
+
+    def cut(self) -> None:
+        """Wake whoever is blocked on the connection."""
+        self._shut(socket.SHUT_RDWR)
+
+    def _shut(self, how: int) -> None:
+        with contextlib.suppress(OSError):
+            self._current.connection.shutdown(how)
+
+    @property
+    def is_sending(self) -> bool:
+        return self._sending.locked()
 
     def _new_connection(self, connection: socket.socket) -> _Connection:
         return _Connection(connection, lambda: self.on_idle(), self._spin_seconds)
@@ -112,8 +147,7 @@ class Channel:
 
     def attach(self, connection: socket.socket, last_frame: int) -> None:
         """Shut out the old connection, and queue all that the client lacks for the new one."""
-        with contextlib.suppress(OSError):
-            self._current.connection.shutdown(socket.SHUT_RDWR)  # Wakes whoever is blocked on it.
+        self.cut()
         self.confirm(last_frame)
         with self._sending, self._attached:
             self._current = self._new_connection(connection)
@@ -134,14 +168,21 @@ class Channel:
         current.mark_broken()
         raise Disconnected
 
-    def wait_for_new_connection(self) -> None:
+    def wait_for_new_connection(self) -> bool:
+        """Return False if there will be none."""
         with self._attached:
-            self._attached.wait_for(lambda: self._current is not self._reader.raw)
-            self._start_reading()
+            self._attached.wait_for(
+                lambda: self._is_stopped or self._current is not self._reader.raw
+            )
+            if not self._is_stopped:
+                self._start_reading()
+            return not self._is_stopped
 
     def next_header(self) -> tuple[frames.Header, bool]:
         """Return a header, and whether its frame is a repeat of one that is done."""
         self.flush()
+        if self._is_stopped:
+            raise Disconnected
         header = self._decoder.feed(self.read(self._decoder.missing_bytes))
         assert header is not None
         return header, 0 < header.number <= self._last_done

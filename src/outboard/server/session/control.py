@@ -7,6 +7,10 @@ import struct
 _RESUME = struct.Struct("<Q")  # The last frame that the client has. Its socket comes with this.
 _MAX_REPORT_CHARS = 1000
 ENDED = "ended: "  # Starts a session's last report, before the reason.
+PARKING = "parking: "  # Before the reason.
+PROGRESS = "progress: "  # Before the bytes that are restored so far, and their total.
+RESTORED = "restored"
+ON_DISK = 4  # The exit code of a session that has been parked, or could not yet be restored.
 DEVICE_FAILED = 3  # A session's exit code after a CUDA error that it cannot outlive.
 # The client leaves the packing of an RNN's weights to cuDNN, and its user cannot change that.
 EXPECTED_WARNING = "RNN module weights are not part of single contiguous chunk"

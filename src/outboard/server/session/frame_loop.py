@@ -3,13 +3,17 @@
 import contextlib
 import time
 
+import torch
+
 from outboard.errors import ProtocolError
 from outboard.server.backends.base import Backend
 from outboard.server.executor.executor import Executor
+from outboard.server.executor.saved import SavedExecutor
 from outboard.server.memory.upload_cache import UploadCache
-from outboard.server.session.channel import Channel, Disconnected
+from outboard.server.session.channel import Channel, Disconnected, SavedChannel
 from outboard.wire import messages, packing
 from outboard.wire.frames import SERVER_TIMES, Header, Kind
+from outboard.wire.plans import Record
 from outboard.wire.repeats import Unpacker
 
 # The client may run 65,536 commands or 32 MB ahead of the last acknowledgement.
@@ -18,6 +22,13 @@ ACK_EVERY_BYTES = 256 << 10
 ACK_EVERY_SECONDS = 0.1  # Keeps the client's figures of our time fresh.
 _BUDGET_SECONDS = 1.0
 _UPLOADS = (Kind.UPLOAD, Kind.PACKED_UPLOAD, Kind.KEEP, Kind.CACHED)
+
+
+class SavedSession(Record, frozen=True):
+    executor: SavedExecutor
+    channel: SavedChannel
+    history: bytes
+    times: tuple[float, float, int, float]
 
 
 class FrameLoop:
@@ -31,14 +42,36 @@ class FrameLoop:
         self._has_released = False
         channel.on_idle, self._executor.on_new_budget = self._idle, self._tell_budget
 
-    def serve(self) -> None:
+    def serve(self) -> bool:
+        """Return True if the client has left, and False once the channel has been stopped."""
         self._acknowledge()
         while True:
             try:
                 if not self._take_frame():
-                    return
+                    return True
             except Disconnected:
-                self._channel.wait_for_new_connection()
+                if not self._channel.wait_for_new_connection():
+                    return False
+
+    def save(self) -> tuple[SavedSession, list[torch.UntypedStorage]]:
+        executor, storages = self._executor.save()
+        history = bytes(self._unpacker.history)
+        return SavedSession(executor, self._channel.save(), history, self._times()), storages
+
+    def restore(self, saved: SavedSession, is_same_model: bool) -> list[torch.UntypedStorage]:
+        self._channel.restore(saved.channel)
+        self._unpacker, self._last_frame = Unpacker(saved.history), saved.channel.last_done
+        self._running_seconds, self._receiving_seconds = saved.times[:2]
+        self._arrived_bytes, self._arriving_seconds = saved.times[2:]
+        return self._executor.restore(saved.executor, is_same_model)
+
+    def _times(self) -> tuple[float, float, int, float]:
+        return (
+            self._running_seconds,
+            self._receiving_seconds,
+            self._arrived_bytes,
+            self._arriving_seconds,
+        )
 
     def _take_frame(self) -> bool:
         channel, waiting_since = self._channel, time.monotonic()
@@ -124,12 +157,7 @@ class FrameLoop:
             # After a device-side assert this fails too. The next operation or wait reports it.
             with contextlib.suppress(RuntimeError):
                 self._budget_bytes = self._backend.budget_bytes()
-        times = SERVER_TIMES.pack(
-            self._running_seconds,
-            self._receiving_seconds,
-            self._arrived_bytes,
-            self._arriving_seconds,
-        )
+        times = SERVER_TIMES.pack(*self._times())
         self._channel.send(Kind.ACK, times, self._last_frame, self._budget_bytes)
         self._acknowledged_command, self._unacknowledged_bytes = self._executor.last_command, 0
         self._ack_is_due = now + ACK_EVERY_SECONDS

@@ -339,7 +339,7 @@ bool Link::close(const std::string& reason, std::chrono::milliseconds patience) 
     ::send(socket_, &goodbye, sizeof goodbye, MSG_NOSIGNAL);
     closing_reason_ = reason;
     // Closing first could reset the connection before the server has read the CLOSE frame.
-    has_let_go = changed_.wait_for(lock, patience, [&] { return ended_.load(); });
+    has_let_go = changed_.wait_for(lock, patience, [&] { return ended_.load(); }) && !is_parked_;
   }
   end(reason);
   return has_let_go;

@@ -153,6 +153,7 @@ class Link {
   std::atomic<bool> ended_{false};
   std::string end_reason_;      // Written once, before ended_ is set.
   std::string closing_reason_;  // Set once the server has been told to close.
+  bool is_parked_ = false;      // Whether the server parked the session before it read that.
   std::string break_reason_;
   std::atomic<uint64_t> budget_bytes_;
   std::atomic<bool> has_cache_failed_{false};

@@ -152,6 +152,9 @@ void Link::handle(std::optional<Inbox::Frame> frame) {
     case FrameKind::kResend:
       has_cache_failed_ = true;
       return disconnect("the server's cached copy of an upload was damaged or gone");
+    case FrameKind::kParked:
+      is_parked_ = !closing_reason_.empty();
+      return disconnect("parked");
     case FrameKind::kClose:
       return end(body);
     default:  // A download, whose bytes are in place.

@@ -116,6 +116,7 @@ PYBIND11_MODULE(outboard_core, module) {
       .def("close", &close_link)
       .def("drain", &drain)
       .def("gauges", &Link::gauges)
+      .def("is_connected", &Link::is_connected)
       .def("has_ended", &Link::has_ended)
       .def("has_unconfirmed_work", &Link::has_unconfirmed_work)
       .def("last_work", &Link::last_work)

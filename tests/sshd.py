@@ -1,8 +1,10 @@
 """A real sshd on a loopback port, whose logins get a home folder of their own."""
 
 import contextlib
+import json
 import os
 import secrets
+import select
 import shutil
 import socket
 import subprocess
@@ -50,6 +52,9 @@ class Host:
     def run(self, source, *arguments):
         command = self.run_command("--", sys.executable, "-c", source, *arguments)
         return rig.run(command, RGPU_TOKEN=None, RGPU_OPSERVER=None)
+
+    def status(self):
+        return json.loads(self.deploy("--status", "--json").stdout)
 
     def logins(self):
         return (self.folder / "log").read_text().count("Accepted publickey")
@@ -118,3 +123,68 @@ def hosting_with_password(folder):
             yield host, password
         finally:
             host.deploy("--stop", "--remote-python", sys.executable)
+
+
+class Notebook:
+    """A program on the laptop that runs each line that it is given, and prints its value."""
+
+    SOURCE = """
+import sys, torch, rgpu
+def train(steps):
+    global weight
+    for _ in range(steps):
+        weight = weight * 0.5 + torch.rand(3, device="rgpu")
+    return weight.tolist()
+def begin():
+    global weight
+    torch.manual_seed(0)
+    weight = torch.zeros(3, device="rgpu")
+    return train(5)
+for line in sys.stdin:
+    try:
+        print(eval(line), flush=True)
+    except rgpu.SessionLost as loss:
+        print(type(loss).__name__, " ".join(str(loss).split()), flush=True)
+"""
+
+    def __init__(self, command, folder, **variables):
+        self._errors = folder / f"{secrets.token_hex(4)}.errors"
+        with self._errors.open("w") as errors:
+            self.process = psutil.Popen(
+                [*command, sys.executable, "-c", self.SOURCE],
+                env=rig.environment(RGPU_TOKEN=None, **variables),
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=errors,
+                text=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        if self.process.poll() is None:
+            self.process.terminate()
+        self.process.communicate()
+
+    def errors(self):
+        return self._errors.read_text()
+
+    def type(self, line):
+        print(line, file=self.process.stdin, flush=True)
+
+    def read(self):
+        assert select.select([self.process.stdout], [], [], rig.PATIENCE)[0], self.errors()
+        line = self.process.stdout.readline()
+        assert line, self.errors()
+        return line.strip()
+
+    def ask(self, line):
+        self.type(line)
+        return self.read()
+
+    def rehearse(self):
+        """Return what `train(5)` gives next, if nothing is lost."""
+        expected = self.ask("begin() and train(5)")
+        self.ask("begin()")
+        return expected

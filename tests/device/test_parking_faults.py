@@ -148,11 +148,13 @@ def test_a_server_that_is_killed_while_it_restores_loses_nothing(host):
 @pytest.mark.slow
 def test_ctrl_c_again_gives_up_on_parking(host):
     with host.serving(command=rig.command_of(STALLING)) as server:
-        host.hold()
+        x = host.hold()
         server.process.send_signal(signal.SIGINT)
         rig.wait_until(lambda: "Ctrl-C gives them up" in server.log())
         server.process.send_signal(signal.SIGINT)
         assert server.process.wait(20) == 0 and host.files() == [".json"]
+    with host.serving():
+        assert_lost(x, "killed before it was all written")
 
 
 @pytest.mark.slow

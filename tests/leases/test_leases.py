@@ -5,6 +5,7 @@ import pty
 import signal
 import socket
 import sys
+import time
 
 import psutil
 import pytest
@@ -202,6 +203,34 @@ def test_a_laptops_job_queues_with_local_ones(host, tmp_path_factory):
             laptop.stdout.readline()
             assert sessions() == [0, 0]  # The deployed server's, and the leased one's.
             laptop.communicate("\n")
+
+
+@pytest.mark.slow
+def test_an_idle_notebook_is_parked_for_a_waiter_and_then_waits_its_turn(host, tmp_path):
+    host.machine.has("util=0")
+    host.serve('idle_limit = "1s"\nwarning = "1s"')
+    with sshd.hosting(tmp_path) as far:
+        far.on_login(f"export OUTBOARD_HOST_CONFIG={host.folder}/host.toml")
+        command = far.run_command("--device", "cpu", "--remote-python", sys.executable, "--")
+        with sshd.Notebook(command, tmp_path, RGPU_RECONNECT_SECONDS=1) as notebook:
+            expected = notebook.rehearse()
+            waiter = host.hold("--wait")
+            assert waiter.stdout.readline()
+            host.machine.has("util=90")
+            status = far.status()
+            assert len(status["parked"]) == 1 and status["servers"] == []
+            assert [lease["kind"] for lease in host.status()["leases"]] == ["command"]
+            notebook.type("train(5)")
+            rig.wait_until(lambda: "place 1 in the queue" in notebook.errors())
+            time.sleep(3)  # Longer than a call may wait for a link.
+            host.machine.has("util=0")
+            waiter.communicate("\n")
+            assert notebook.read() == expected and not far.status()["parked"]
+
+            (session,) = far.status()["servers"][0]["clients"]
+            psutil.Process(session["id"]).terminate()  # It parks, as after its grace.
+            rig.wait_until(lambda: not host.status()["leases"])
+            assert len(far.status()["parked"]) == 1 and notebook.ask("train(1)").startswith("[")
 
 
 def test_json_has_the_released_keys(host):

@@ -92,8 +92,14 @@ def dial(
 
 def end_session(address: Address, token: str, session: str, seconds: float) -> None:
     """End a session, live or parked, if its server can be reached."""
-    with contextlib.suppress(Refused, ServerUnreachable):
-        dial(address, token, handshake.Hello("", True, handshake.End(session)), seconds)
+    hello, deadline = handshake.Hello("", True, handshake.End(session)), time.monotonic() + seconds
+    with contextlib.suppress(Refused):  # That is the answer.
+        while time.monotonic() < deadline:
+            with contextlib.suppress(ServerUnreachable):
+                dial(address, token, hello, _seconds_until(deadline))
+            if not isinstance(address, SocketPath):
+                return
+            time.sleep(0.05)  # A tunnel takes a moment to see that its server has gone.
 
 
 def _seconds_until(deadline: float) -> float:

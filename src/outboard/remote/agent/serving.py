@@ -289,7 +289,7 @@ def has_died(name: str) -> bool:
 
 def watch(name: str) -> None:
     """Return when the client speaks or leaves, or the server goes."""
-    while not has_input(0.5):
+    while not has_input(0.25):
         _pass_on_notes(name)
         if not is_alive(read_record(_FOLDER / f"{name}.json")):
             return

@@ -69,6 +69,7 @@ PARTS = {
     "tools": tests("-m", "gpu", "tests/cluster", "tests/diagnose", "tests/gpus"),
     "shim": tests("-m", "gpu", "tests/shim", modules=("cuda.bindings",)),
     "host": Part(["benchmarks/host.py", "--device", "cuda"]),
+    "parking": Part(["benchmarks/parking.py", "--device", "cuda", "--rounds", "3"]),
     "steps": rows(
         "tiny-gpt-item",
         "heads-large",

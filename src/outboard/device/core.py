@@ -35,7 +35,7 @@ class Gauges(Protocol):
 
 
 class Link(Protocol):
-    """The connection to one server process. Its methods still work after it has ended."""
+    """The connection to one session's server. Its methods still work after it has ended."""
 
     def last_break(self) -> tuple[str, int]:
         """Return why the connection broke, or "parked", and the last frame that arrived whole."""

@@ -27,7 +27,7 @@ from outboard.wire.handshake import DeviceFacts
 
 @dataclass(eq=False)
 class Server:
-    """The server process that holds a session now, and what holds only for that process."""
+    """The link to a session's server, and what is known of that side."""
 
     link: Link
     reconnector: Reconnector

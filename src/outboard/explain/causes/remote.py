@@ -76,8 +76,8 @@ CAUSES = (
         remedies=(
             "Run the program again from its last checkpoint. In a notebook, call `rgpu.reset()` "
             "first.",
-            "If the link was down for long, raise `RGPU_RECONNECT_SECONDS`, and the server's "
-            "`RGPU_SESSION_GRACE`.",
+            "If the link was down for long, raise `RGPU_RECONNECT_SECONDS`. If the session was "
+            "parked for too long, raise the server's `--keep`.",
         ),
         signs=(
             Sign(

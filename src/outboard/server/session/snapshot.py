@@ -23,7 +23,8 @@ from outboard.wire.frames import CHUNK_BYTES
 MAX_TOTAL_BYTES = 256 << 30  # Of the sessions in one folder.
 MAX_STATE_BYTES = 1 << 30  # Of all but the storages.
 MIN_FREE_BYTES, MIN_FREE_SHARE = 256 << 20, 0.05  # The lesser is left to the disk's other users.
-_WRITE_BACK_BYTES = 32 << 20
+_AHEAD_BYTES = 32 << 20
+_ADVICE_BYTES = 512 << 10  # Linux reads ahead only so much for one call.
 _SIZE = struct.Struct("<Q")
 _CHECKSUM_BYTES = 16
 _STATE = messages.decoder(SavedSession)
@@ -72,8 +73,8 @@ def write(
         for storage, offset, size in _pieces(storages):
             is_host = storage.device.type == "cpu"
             put(_host(storage, offset, size) if is_host else backend.load(storage, offset, size))
-            if (unsynced_bytes := unsynced_bytes + size) >= _WRITE_BACK_BYTES:
-                _start_writing_back(file, unsynced_bytes)
+            if (unsynced_bytes := unsynced_bytes + size) >= _AHEAD_BYTES:
+                _advise(file, file.tell() - unsynced_bytes, unsynced_bytes, "DONTNEED")
                 unsynced_bytes = 0
         put(checksum.digest())
         file.flush()
@@ -86,12 +87,11 @@ def _host(storage: torch.UntypedStorage, offset: int, size: int) -> memoryview:
     return memory_at(storage.data_ptr() + offset, size)
 
 
-def _start_writing_back(file: IO[bytes], size_bytes: int) -> None:
-    """The disk then works while the rest is copied."""
+def _advise(file: IO[bytes], start: int, size_bytes: int, advice: str) -> None:
+    """Start reading or writing back a part, so that the disk works while another is copied."""
     if hasattr(os, "posix_fadvise"):
         with contextlib.suppress(OSError):
-            start = file.tell() - size_bytes
-            os.posix_fadvise(file.fileno(), start, size_bytes, os.POSIX_FADV_DONTNEED)
+            os.posix_fadvise(file.fileno(), start, size_bytes, getattr(os, f"POSIX_FADV_{advice}"))
 
 
 def _check_room(entry: parked.Entry, needed_bytes: int) -> None:
@@ -129,7 +129,11 @@ class Reader:
         backend: Backend,
         on_progress: Callable[[int, int], None],
     ) -> None:
+        asked_until = self._file.tell()
         for storage, offset, size in _pieces(storages):
+            while asked_until < self._file.tell() + _AHEAD_BYTES:
+                _advise(self._file, asked_until, _ADVICE_BYTES, "WILLNEED")
+                asked_until += _ADVICE_BYTES
             if offset == 0:
                 backend.expect_upload(storage)
             if storage.device.type == "cpu":

@@ -1,4 +1,4 @@
-// The connection to one server process. Commands stream one way, and a caller waits only for a
+// The connection to a session's server. Commands stream one way, and a caller waits only for a
 // reply or for room. A thread that never needs the GIL receives, and sends what callers left
 // behind.
 //

@@ -95,6 +95,7 @@ def start(
     """
     env = os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1"} | (variables or {})
     env.pop("RGPU_OPSERVER", None)
+    env["RGPU_SESSION_KEEP"] = "0"  # The client is killed, and must leave nothing on the disk.
     under = under or {"client": [], "server": []}
     with contextlib.ExitStack() as stack:
         server = relay = None

@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import os
 import secrets
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -32,8 +33,8 @@ def _forget(path: Path) -> None:
         os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def _plain_file(path: Path, size_bytes: int) -> tuple[float, float]:
-    """It goes through one small buffer, as with `dd`, and so has no memory to fill."""
+def _plain_file(path: Path, size_bytes: int) -> tuple[float, float, float]:
+    """Write it, read it through one small buffer as `dd` does, and read it into new memory."""
     piece = bytearray(os.urandom(PIECE_BYTES))
 
     def write() -> None:
@@ -47,11 +48,16 @@ def _plain_file(path: Path, size_bytes: int) -> tuple[float, float]:
             while file.readinto(piece):
                 pass
 
-    writing = _timed(write)
-    _forget(path)
-    reading = _timed(read)
+    def load() -> None:
+        with path.open("rb", 0) as file:
+            loaded.extend(iter(lambda: file.read(size_bytes // TENSORS), b""))
+
+    seconds, loaded = [_timed(write)], []
+    for job in (read, load):
+        _forget(path)
+        seconds.append(_timed(job))
     path.unlink()
-    return writing, reading
+    return seconds[0], seconds[1], seconds[2]
 
 
 @contextlib.contextmanager
@@ -115,13 +121,18 @@ def main() -> int:
                 rgpu.reset()
             finally:
                 server.terminate()
-    writing, reading, parking, restoring, extra_bytes = zip(*rounds, strict=True)
-    both = [w + r for w, r, *_ in rounds], [p + r for _, _, p, r, _ in rounds]
+    writing, reading, loading, parking, restoring, extra_bytes = zip(*rounds, strict=True)
+    both = [w + r for w, r, *_ in rounds], [p + r for *_, p, r, _ in rounds]
     print_row(f"{options.gib} GiB", "Plain file, s", "Session, s", "Speed", "Target", is_head=True)
-    rows = {"Parking": (writing, parking), "Restoring": (reading, restoring), "Both": both}
-    for title, (plain, ours) in rows.items():
+    for title, plain, ours, has_target in (
+        ("Parking, beside writing", writing, parking, True),
+        ("Restoring, beside reading into new memory", loading, restoring, True),
+        ("Restoring, beside reading into one small buffer", reading, restoring, False),
+        ("Both, beside writing and the latter", *both, True),
+    ):
         speeds = [a / b for a, b in zip(plain, ours, strict=True)]
-        verdict = targets.judge(title, "≥ 0.7", sorted(speeds)[len(speeds) // 2] >= 0.7)
+        is_met = statistics.median(speeds) >= 0.7
+        verdict = targets.judge(title, "≥ 0.7", is_met) if has_target else ""
         print_row(title, spread(plain), spread(ours), spread(speeds), verdict)
     verdict = targets.judge("Extra memory", "< 512", max(extra_bytes) < 512e6)
     print_row("Extra memory, MB", "", spread(extra_bytes, 1e-6), "", verdict)

@@ -12,7 +12,8 @@ import late
 import rgpu
 import rig
 from outboard import parked, settings
-from outboard.device.session import current
+from outboard.device.session import current, request
+from outboard.wire import messages
 from proxy import Proxy
 
 # It parks after each frame of commands. Under RGPU_BLOCKING, each operation has a frame.
@@ -217,9 +218,9 @@ def test_a_restored_graph_is_one_launch_from_its_second_replay(park):
     park()
     graph.replay()
     torch.rgpu.synchronize()
-    before = rig.panel().launches
+    before = rig.panel().graph_launches
     graph.replay()
-    assert y.cpu().shape == (4,) and rig.panel().launches == before
+    assert y.cpu().shape == (4,) and rig.panel().graph_launches == before + 1
 
 
 @pytest.mark.parametrize(
@@ -240,6 +241,23 @@ def test_compiled_graphs_are_made_again(park, parking_server, compiler):
         return found
 
     assert_same_bits(results(park), results(list))
+
+
+@pytest.mark.slow
+@pytest.mark.values
+def test_a_restored_graph_takes_the_same_sizes_as_fixed(park):
+    """So a size that it has not seen needs no new kernel, as before."""
+    torch.compiler.reset()
+    step = torch.compile(lambda x: x.sin().mean(0), backend=rgpu.compile_backend(), dynamic=True)
+
+    def seconds_after(*sizes):
+        for size in sizes:
+            step(torch.ones(size, device="rgpu")).cpu()
+        return request(messages.ReportCompiling()).seconds
+
+    before = seconds_after(300, 500)
+    park()
+    assert 0 < before < seconds_after(700) == seconds_after(900, 300)
 
 
 @pytest.mark.parametrize("way", ["up", "down"])

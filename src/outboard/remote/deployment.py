@@ -153,7 +153,7 @@ def start_again(login: Login, say: Say, is_leased: bool) -> Server:
     It replaces no newer deployment, and changes nothing that the host remembers.
     """
     target = login.target
-    if is_leased:
+    if is_leased or login.ask("uses_leases"):
         return _start_leased(login, dataclasses.replace(target, wait=True), True, say)
     name = _name_of(target)
     with locked(login, say):

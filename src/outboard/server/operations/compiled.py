@@ -113,7 +113,7 @@ class Graphs:
             if graph.options.compiler != "eager":
                 function = self._compile(function, graph.options.compiler == "max-autotune")
                 self._rehearse(function, self._compiled_at.get(number, []))
-            self._runners[number] = function
+            self._runners[number], started = function, time.perf_counter()
         results = self._runners[number](*tensors, *numbers)
         if self._has_compiled:
             self._has_compiled = False
@@ -142,14 +142,17 @@ class Graphs:
             flat = torch.empty(offset + layout.span, dtype=DTYPES[layout.dtype], device=device)
             return flat.as_strided(layout.sizes, layout.strides, offset)
 
-        settings, self._is_rehearsing = torch_settings.followed(), True
+        started, settings = time.perf_counter(), torch_settings.followed()
+        self._is_rehearsing = True
         try:
             for call in calls if len(calls) > 1 else ():
                 torch_settings.follow(call.settings)
                 with contextlib.suppress(_Rehearsed, torch.OutOfMemoryError):
                     function(*(each and example(*each) for each in call.tensors), *call.numbers)
         finally:
-            self._is_rehearsing = self._has_compiled = False
+            self._is_rehearsing = False
+            self._seconds += (time.perf_counter() - started) * self._has_compiled
+            self._has_compiled = False
             torch_settings.follow(settings)
 
     def _compile(self, plain: Callable[..., Any], autotunes: bool) -> Callable[..., Any]:

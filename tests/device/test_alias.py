@@ -147,9 +147,8 @@ def test_a_mask_that_the_program_sets_picks_its_gpus(run, inherited, mask, count
 @pytest.mark.slow
 def test_what_cannot_work_on_the_device_names_the_way_out(run):
     source = """if 1:
-        import sys, torch, torch.distributed as dist
+        import sys, torch
         x = torch.ones(2).cuda()
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
         for line in sys.argv[1:]:
             try:
                 eval(line)
@@ -158,6 +157,6 @@ def test_what_cannot_work_on_the_device_names_the_way_out(run):
             print("=====", file=sys.stderr)
     """
     lacking = ["torch.cuda.MemPool()", "torch.nested.nested_tensor([x])", "torch.from_dlpack(x)"]
-    done = run("--", sys.executable, "-c", source, *lacking, "dist.all_reduce(x)", "x.view(3)")
+    done = run("--", sys.executable, "-c", source, *lacking, "x.view(3)")
     reports = done.stderr.split("=====")[:-1]
-    assert ["--on-host" in report for report in reports] == [True] * 4 + [False], done.stderr
+    assert ["--on-host" in report for report in reports] == [True] * 3 + [False], done.stderr

@@ -23,7 +23,7 @@ IN_PLACE = {
     "diagnose/doctor/trials.py": {"_C", "_cuda_getArchFlags"},
     "startup/sitecustomize.py": {"_C", "_cuda_hasPrimaryContext"},
 }
-NOT_PYTORCHS = {"_exit", "_fields", "_getframe", "_Regexp"}
+NOT_PYTORCHS = {"_exit", "_fields", "_getframe", "_Regexp", "_asdict", "_bench"}
 
 
 def nodes_of(tree, *kinds):
@@ -44,7 +44,8 @@ def test_every_row_is_in_this_torch():
         missing += [f"{path}.{name}" for name in names if not hasattr(owner, name)]
     assert not missing
     assert importlib.import_module(internals.INDUCTOR_PRIMS)
-    assert (Path(torch.__file__).parent / internals.DYNAMO_CALLER).is_file()
+    for file in (internals.DYNAMO_CALLER, internals.DYNAMO_BUILDER):
+        assert (Path(torch.__file__).parent / file).is_file()
 
 
 def test_a_name_that_torch_has_lost_says_so(monkeypatch):

@@ -48,6 +48,9 @@ def serve(
         typer.Option(min=0, max=1e6, help="Keep this much of the weights that are sent, on disk."),
     ] = 0,
     keep: Keep = None,
+    allow_kernels: Annotated[
+        bool, typer.Option("--allow-kernels", help="Run the source of programs' Triton kernels.")
+    ] = False,
     path: OwnSocket = None,
 ) -> None:
     """Offer this machine's GPU to programs that use the rgpu device."""
@@ -58,7 +61,7 @@ def serve(
         raise CannotServe(str(error), "\nTo test without a GPU, use --device cpu.") from None
     options, token = starting.with_imports(options, imports or ()), credentials.ensure_token()
     options = starting.with_cache(options, token, int(cache_gb * 1e9))
-    options = starting.with_parking(options, keep_seconds)
+    options = starting.with_kernels(starting.with_parking(options, keep_seconds), allow_kernels)
     server = listen(bind, port, path)
     say(TEST_MODE if device == "cpu" else f"Serving {device}: {_names(options.facts)}.")
     tell_of_access(server)
@@ -77,6 +80,7 @@ def serve_privately(
     names = _names(options.facts)
     say(TEST_MODE if options.device == "cpu" else f"Using this machine's {names}.")
     options, token = starting.with_imports(options, imports or ()), credentials.ensure_token()
+    options = starting.with_kernels(options, is_allowed=True)
     server = listen("127.0.0.1", 0, path)
     ready, limit = functools.partial(announce, server), starting.MAX_SESSIONS
     starting.serve(server, token, options, limit, log_output, ready, sys.stdin.fileno())

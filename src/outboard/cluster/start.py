@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from outboard import settings
 from outboard.cluster import ending, interfaces, launchers
 from outboard.cluster.launchers import Place, log
 from outboard.cluster.rendezvous import master
@@ -50,9 +51,8 @@ def init_distributed(
     local_rank = place.local_rank if place.local_rank is not None else _guess_local_rank(place)
     if dist.is_initialized():
         return dist.get_rank(), size, local_rank
-    backend = backend or (
-        "nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
-    )
+    has_nccl = _is_gpu_remote() or (torch.cuda.is_available() and dist.is_nccl_available())
+    backend = backend or ("nccl" if has_nccl else "gloo")
     gpu = _choose_gpu(place, local_rank, may_share="nccl" not in backend)
     if not _joined:
         _joined = place, _meet(place, local_rank, gpu if "nccl" in backend else None, seconds)
@@ -60,6 +60,11 @@ def init_distributed(
         place, dist.PrefixStore(f"group/{next(_groups)}", _joined[1]), backend, gpu, seconds
     )
     return place.rank, place.size, local_rank
+
+
+def _is_gpu_remote() -> bool:
+    """Under `outboard run`, only the program itself is told that cuda is available."""
+    return settings.CUDA_ALIAS.read() > 0
 
 
 def _launch_line(nodes: int, per_node: int | str) -> str:
@@ -90,7 +95,7 @@ def _guess_local_rank(place: Place) -> int:
 
 
 def _choose_gpu(place: Place, local_rank: int, may_share: bool) -> int | None:
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    count = torch.cuda.device_count() if _is_gpu_remote() or torch.cuda.is_available() else 0
     ranks = max(place.local_size or 0, local_rank + 1)
     if count == 0 or (may_share and 1 < count < ranks):
         return None
@@ -191,7 +196,7 @@ def _form_group(place: Place, store: Any, backend: str, gpu: int | None, seconds
                 timeout=time_limit,
                 device_id=device,
             )
-            if "gloo" in backend:
+            if "gloo" in backend or _is_gpu_remote():
                 ending.protect(dist.group.WORLD)
             one = torch.ones(1, device=device or "cpu")
             dist.all_reduce(one)

@@ -8,6 +8,7 @@ from outboard.device.api.memory import mem_get_info as free_and_total
 from outboard.device.api.memory import memory_figures
 from outboard.device.api.rng import fill_state
 from outboard.device.compiling import segments
+from outboard.device.distributed import collectives
 from outboard.device.kernels import overrides
 from outboard.device.kernels.attention import ask_attention, attention_examples
 from outboard.device.patches.weights import is_parameter
@@ -26,7 +27,8 @@ from outboard.device.session.failures import (
     raise_not_capturable,
     raise_session_lost,
 )
-from outboard.wire.own_operations import GRAPH
+from outboard.device.triton import definitions
+from outboard.wire.own_operations import COLLECTIVE, GRAPH, KERNEL
 
 __all__ = [
     "ask_attention",
@@ -50,7 +52,11 @@ __all__ = [
     "with_values",
 ]
 
-OWN_PLANNERS = {GRAPH.name: segments.plan}
+OWN_PLANNERS = {
+    GRAPH.name: segments.plan,
+    KERNEL.name: definitions.plan,
+    COLLECTIVE.name: collectives.plan,
+}
 
 connect = functools.partial(opening.open_session, overrides.register_for)
 resolve = functools.partial(planner.resolve, OWN_PLANNERS)

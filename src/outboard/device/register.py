@@ -5,7 +5,7 @@ import os
 
 import torch
 
-from outboard.device import callbacks, compiling
+from outboard.device import callbacks, compiling, distributed, triton
 from outboard.device.api import module as api
 from outboard.device.core import core
 from outboard.device.kernels.table import register_kernels
@@ -29,7 +29,7 @@ from outboard.errors import Unsupported
 from outboard.pytorch import internals
 
 _PARTS = (
-    *(saving, sending, autocast, capturing, compiling),
+    *(saving, sending, autocast, capturing, compiling, distributed, triton),
     *(local_backward, model_state, moving, profiling, shutdown, weights),
     *(printing, reading_ahead, lazy_reads, uncaught),
 )

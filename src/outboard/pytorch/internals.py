@@ -11,6 +11,7 @@ import torch
 
 from outboard.errors import Unsupported
 
+TRITON_NODES = "torch._higher_order_ops.triton_kernel_wrap"
 NAMES = {
     "clear_fft_plans": "torch:_cufft_clear_plan_cache",
     "fft_plans": "torch:_cufft_get_plan_cache_size",
@@ -24,6 +25,8 @@ NAMES = {
     "are_transforms_active": "torch._C:_are_functorch_transforms_active",
     "attention_priority": "torch._C:_get_sdp_priority_order",
     "BatchNormBackend": "torch._C:_BatchNormBackend",
+    "c10d": "torch._C:_distributed_c10d",
+    "work_from_future": "torch._C:_distributed_c10d._create_work_from_future",
     "DeviceType": "torch._C:_autograd.DeviceType",
     "disabled_torch_function": "torch._C:_disabled_torch_function_impl",
     "dispatch_keys_of": "torch._C:_dispatch_keys",
@@ -55,6 +58,7 @@ NAMES = {
     "dynamo_callback": "torch._C:_dynamo.eval_frame.get_eval_frame_callback",
     "ProfilerState": "torch._C._profiler:ProfilerState",
     "graph_break": "torch._dynamo:graph_break",
+    "mark_static": "torch._dynamo:mark_static",
     "register_backend": "torch._dynamo:register_backend",
     "aot_autograd": "torch._dynamo.backends.common:aot_autograd",
     "RestartAnalysis": "torch._dynamo.exc:RestartAnalysis",
@@ -65,6 +69,10 @@ NAMES = {
     "ConstantVariable": "torch._dynamo.variables:ConstantVariable",
     "make_boxed_func": "torch._functorch.aot_autograd:make_boxed_func",
     "min_cut_partition": "torch._functorch.partitioners:min_cut_rematerialization_partition",
+    "flex_backward": "torch._higher_order_ops.flex_attention:flex_attention_backward",
+    "flex_forward": "torch._higher_order_ops.flex_attention:flex_attention",
+    "triton_functional": f"{TRITON_NODES}:triton_kernel_wrapper_functional",
+    "triton_mutation": f"{TRITON_NODES}:triton_kernel_wrapper_mutation",
     "inductor_compile": "torch._inductor:compile",
     "list_mode_options": "torch._inductor:list_mode_options",
     "select_decomp_table": "torch._inductor.decomposition:select_decomp_table",
@@ -79,9 +87,11 @@ NAMES = {
     "cuda_sleep": "torch.cuda:_sleep",
     "memory_snapshot": "torch.cuda.memory:_snapshot",
     "record_memory_history": "torch.cuda.memory:_record_memory_history",
+    "process_groups": "torch.distributed.distributed_c10d:_world",
     "script_unit": "torch.jit._state:_python_cu",
     "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
     "without_modes": "torch.utils._python_dispatch:_disable_current_modes",
+    "has_triton_package": "torch.utils._triton:has_triton_package",
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
 }
@@ -102,6 +112,11 @@ ATTRIBUTES = {
     "torch:library.Library": ("_destroy",),
     "torch._C:ScriptModule": ("_get_method", "_method_names"),
     "torch.autograd:forward_ad": ("_current_level",),
+    "torch.distributed:ProcessGroup": (
+        *("_allgather_base", "_reduce_scatter_base", "_start_coalescing", "_end_coalescing"),
+        *("_register_backend", "_set_default_backend"),
+    ),
+    "torch._C:_distributed_c10d.Backend.Options": ("_timeout",),
     "torch.nn:Module()": ("_buffers", "_parameters"),
     "torch.cpu.amp:GradScaler()": ("_device", "_growth_tracker", "_per_optimizer_states", "_scale"),
     "torch.utils._python_dispatch:TorchDispatchMode": ("_should_skip_dynamo",),
@@ -109,6 +124,7 @@ ATTRIBUTES = {
 }
 DYNAMO, INDUCTOR_PRIMS = "torch._dynamo", "torch._inductor.inductor_prims"
 DYNAMO_CALLER = "_dynamo/variables/torch.py"  # In torch's folder.
+DYNAMO_BUILDER = "_dynamo/variables/builder.py"
 
 
 def lacking(name: str) -> Unsupported:

@@ -24,6 +24,7 @@ def _rows(owner: str, names: str, found: Found = Found.ALWAYS) -> dict[str, Foun
     return {owner + name: found for name in names.split()}
 
 
+_OF_GROUPS = "init_process_group destroy_process_group batch_isend_irecv"
 # Plain `import rgpu` patches these. The comments name the modules of outboard.device that do it.
 _BY_RGPU = {
     # patches/autocast.py
@@ -66,6 +67,15 @@ _BY_RGPU = {
     **_rows("torch._C:", "_conv_determine_backend_memory_format"),
     **_rows("torch._dynamo.trace_rules:", "check"),
     **_rows("torch._dynamo.utils:", "warn_once"),
+    **_rows("torch.nn.attention.flex_attention:", "_validate_device"),
+    # distributed/
+    **_rows("torch.distributed:", _OF_GROUPS),
+    **_rows("torch.distributed:", "is_nccl_available ProcessGroup.recv ProcessGroup.barrier"),
+    **_rows("torch.distributed.distributed_c10d:", f"{_OF_GROUPS} _new_process_group_helper"),
+    **_rows("torch.distributed.device_mesh:", "DeviceMesh.__init__"),
+    # triton/
+    **_rows("torch.utils._triton:", "has_triton"),
+    **_rows("torch._dynamo.utils:", "is_compile_supported"),
 }
 # The cuda alias patches these too.
 _BY_ALIAS = {

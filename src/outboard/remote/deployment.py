@@ -225,6 +225,7 @@ def _prepare(login: Login, target: Target, say: Say) -> tuple[dict[str, Any], li
         return record | {"is_for_shim": True}, ["shim", "serve"], paths
     code, modules = imported_code(target.imports)
     arguments = ["serve", f"--device={target.device}", f"--cache-gb={target.cache_gb}"]
+    arguments.append("--allow-kernels")  # Whoever has its token has a login here anyway.
     arguments += [f"--keep={target.keep}"] if target.keep else []
     arguments += [f"--import={module}" for module in modules]
     return record, arguments, [*paths, code.put(login)] if code.files else paths

@@ -15,7 +15,7 @@ from outboard.errors import ProtocolError
 from outboard.process.threads import start_thread
 from outboard.wire import handshake, proof
 from outboard.wire.address import SocketPath
-from outboard.wire.handshake import End, Later, Refusal
+from outboard.wire.handshake import End, Later, RankDied, Refusal
 
 NEW_SESSION = ""
 WANTED_SECONDS = 3  # A call that waits asks more often than this.
@@ -72,6 +72,8 @@ class Standby:
 
     def _answer(self, hello: handshake.Hello) -> Refusal | Later:
         request = hello.request
+        if isinstance(request, RankDied):
+            return Refusal("No server is running.", "")
         name = request.session if request else NEW_SESSION
         if isinstance(request, End):
             self._wanted_at.pop(name, None)

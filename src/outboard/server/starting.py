@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import hashlib
+import importlib.util
 import os
 import socket
 from collections.abc import Callable, Sequence
@@ -65,6 +66,14 @@ def with_imports(options: Options, modules: Sequence[str]) -> Options:
     imported = probe.imported_operations(tuple(modules))
     facts = msgspec.structs.replace(options.facts, imported=imported)
     return dataclasses.replace(options, facts=facts, imports=tuple(modules))
+
+
+def with_kernels(options: Options, is_allowed: bool) -> Options:
+    if is_allowed:  # Triton reads this as it is imported, which only a session does.
+        os.environ["TRITON_INTERPRET"] = str(int(options.facts.type == "cpu"))
+    has_triton = importlib.util.find_spec("triton") is not None
+    facts = msgspec.structs.replace(options.facts, allows_kernels=is_allowed, has_triton=has_triton)
+    return dataclasses.replace(options, facts=facts)
 
 
 def with_cache(options: Options, token: str, limit_bytes: int) -> Options:

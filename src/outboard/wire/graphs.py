@@ -68,6 +68,19 @@ class Pick(Record, frozen=True, tag=1):
     index: Count
 
 
+class Flex(Record, frozen=True, tag=2):
+    """Flex attention. Its two functions take PyTorch's indices, and then their own tensors."""
+
+    score: "Graph"
+    mask: "Graph"
+    options: dict[str, Any]
+    # The query, key and value, the block mask's parts, the scale, and each function's tensors.
+    arguments: Items
+    # For a backward: the gradients of its results, and which of the score's tensors need one.
+    gradients: Items | None = None
+    wanted: tuple[bool, ...] = ()
+
+
 class Result(Record, frozen=True):
     source: Ref
     # Its dimensions, from the longest stride to the shortest. None leaves it as it was made.
@@ -81,7 +94,7 @@ class CompileOptions(Record, frozen=True):
 
 class Graph(Record, frozen=True):
     inputs: Count
-    nodes: tuple[Node | Pick, ...]
+    nodes: tuple[Node | Pick | Flex, ...]
     results: tuple[Result, ...]
     options: CompileOptions
 

@@ -9,6 +9,7 @@ import msgspec
 from packaging.version import InvalidVersion, Version
 
 from outboard.errors import ProtocolError
+from outboard.wire.groups import GroupName, Rank
 from outboard.wire.plans import Count, DeviceIndex
 from outboard.wire.proof import with_length
 
@@ -34,10 +35,17 @@ class End(msgspec.Struct, frozen=True, tag=True):
     session: str
 
 
+class RankDied(msgspec.Struct, frozen=True, tag=True):
+    """Tell a group's sessions, which may be too busy waiting to read it. A Refusal answers."""
+
+    group: GroupName
+    rank: Rank
+
+
 class Hello(msgspec.Struct, frozen=True, tag=True):
     torch_version: str
     allow_version_mismatch: bool = False
-    request: Resume | End | None = None  # None asks for a new session.
+    request: Resume | End | RankDied | None = None  # None asks for a new session.
     gpus: tuple[DeviceIndex, ...] = ()  # The server's GPUs to use, in order. Empty means all.
     program: str = ""  # These two are for `outboard deploy --status`.
     origin: str = ""
@@ -65,6 +73,8 @@ class DeviceFacts(msgspec.Struct, frozen=True):
     imported: tuple[str, ...] = ()  # The operations that `--import` added.
     # Operations that refuse a first tensor of these dtypes here, although a CPU takes it.
     lacking: dict[str, tuple[str, ...]] = {}
+    allows_kernels: bool = False  # Whether it runs the source of a client's Triton kernels.
+    has_triton: bool = False
 
 
 class Welcome(msgspec.Struct, frozen=True, tag=True):

@@ -18,7 +18,7 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 
 from outboard.errors import ProtocolError
-from outboard.wire import caching  # noqa: F401 (It has commands too.)
+from outboard.wire import caching, groups, kernels  # noqa: F401 (They have commands too.)
 from outboard.wire.commands import Command, Request
 from outboard.wire.graphs import Graph
 from outboard.wire.plans import Count, DeviceIndex, Dtype, Layout, Operation, Output, Record, Resize

@@ -29,4 +29,26 @@ SPARSE = OwnOperation(
     title="A call on sparse tensors",
     waits=True,
 )
-OWN_OPERATIONS = {row.name: row for row in (GRAPH, SPARSE)}
+KERNEL = OwnOperation(
+    "outboard::kernel",
+    "(int launch, Tensor[] inputs, Tensor(a!)[] written, Scalar[] numbers) -> ()",
+    title="A Triton kernel",
+    waits=False,
+)
+KERNEL_TRIAL = OwnOperation(
+    "outboard::kernel_trial",
+    # It compiles the kernel, may time it in milliseconds, and leaves every tensor as it was.
+    "(int launch, Tensor[] inputs, Tensor[] written, Scalar[] numbers, bool times) -> float",
+    title="A Triton kernel",
+    waits=True,
+)
+COLLECTIVE = OwnOperation(
+    "outboard::collective",
+    # The name is PyTorch's, in `c10d`. `server/groups/collectives.py` has each one's numbers.
+    "(int group, str name, Tensor[] inputs, Tensor(a!)[] written, int[] numbers) -> ()",
+    title="A collective",
+    waits=False,
+)
+OWN_OPERATIONS = {row.name: row for row in (GRAPH, SPARSE, KERNEL, KERNEL_TRIAL, COLLECTIVE)}
+# These can fail halfway, and write the model's state along with tensors that are not.
+UNGUARDED = (KERNEL.name, COLLECTIVE.name)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from outboard.device.compiling import convolutions, dynamo
+from outboard.device.compiling import convolutions, dynamo, flex
 from outboard.imports import when_imported
 from outboard.pytorch import internals, patching
 from outboard.wire.graphs import CompileOptions
@@ -53,6 +53,7 @@ def _uses_device(module: torch.fx.GraphModule) -> bool:
 
 def install() -> None:
     convolutions.install()
+    flex.install()
     when_imported(internals.DYNAMO, dynamo.install)
     when_imported(internals.DYNAMO, lambda: internals.register_backend(compile_backend(), "rgpu"))
     compile_here = patching.original("torch:_TorchCompileInductorWrapper.__call__")

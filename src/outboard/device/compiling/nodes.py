@@ -15,6 +15,7 @@ from outboard.pytorch import internals
 from outboard.wire import graphs
 
 aten = torch.ops.aten
+FLEX = "outboard_flex"  # In the notes of a call of flex attention: its description and device.
 # These go by strides, which inside a segment are the server's choice and not those traced.
 _BY_STRIDES = ("as_strided", "_reshape_alias")
 
@@ -62,6 +63,8 @@ def is_auxiliary(node: Node) -> bool:
 
 def device_for(node: Node) -> torch.device | None:
     """Return the one device on which the server could run this node, if there is one."""
+    if FLEX in node.meta:
+        return cast(torch.device, node.meta[FLEX][1])
     op = op_of(node)
     if not op or not _is_offered(op) or any(word in op.name() for word in _BY_STRIDES):
         return None

@@ -54,12 +54,7 @@ def pack(
     shapes, orders = zip(*map(_shape_of, results), strict=True) if results else ((), ())
     graph = graphs.Graph(
         len(parameters),
-        tuple(
-            graphs.Pick(values[nodes.source_of(node)], node.args[1])  # type: ignore[arg-type]
-            if nodes.is_pick(node)
-            else describe_call(node.target, node.args, node.kwargs, values.__getitem__)
-            for node in steps
-        ),
+        tuple(_describe(node, values) for node in steps),
         tuple(
             graphs.Result(values[node], None if nodes.is_auxiliary(node) else order)
             for node, order in zip(results, orders, strict=True)
@@ -68,6 +63,14 @@ def pack(
     )
     whole, real = ([formula_of(nodes.example_of(n)) for n in part] for part in (integers, reals))
     return Packed(Segment(graph, symbols, whole, real, shapes), inputs, written, results)
+
+
+def _describe(node: Node, values: dict[Any, Any]) -> Any:
+    if nodes.is_pick(node):
+        return graphs.Pick(values[nodes.source_of(node)], node.args[1])  # type: ignore[arg-type]
+    if nodes.FLEX in node.meta:
+        return node.meta[nodes.FLEX][0].describe(node, values.__getitem__)
+    return describe_call(node.target, node.args, node.kwargs, values.__getitem__)
 
 
 def _needed_outside(members: dict[Node, None]) -> Iterator[Node]:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 
-from outboard.device.compiling import nodes
+from outboard.device.compiling import flex, nodes
 from outboard.device.compiling.packing import pack
 from outboard.device.compiling.segments import MAX_REMEMBERED_SIZES
 from outboard.device.compiling.symbols import Symbols, formula_of
@@ -30,6 +30,7 @@ def split(module: GraphModule, compile_options: CompileOptions) -> Callable[...,
         is_irregular = nodes.mutates(node) and node.target is not aten.copy_.default
         if is_irregular or not symbols.decide(nodes.example_of(node)):
             return module.forward
+    flex.mark(module)
     return _Splitter(symbols, compile_options).split(module)
 
 
@@ -53,10 +54,13 @@ class _Splitter:
             if node in self._here or node in self._members or _is_made_on_demand(node):
                 continue
             if device := nodes.device_for(node):
-                if device != self._device:
+                is_alone = nodes.FLEX in node.meta  # The server compiles that in its own way.
+                if device != self._device or is_alone:
                     self._close()
                 self._device = device
                 self._add(node)
+                if is_alone:
+                    self._close()
                 continue
             # Work that does not need the open segment goes before it, and so does not cut it.
             if node.op == "output" or nodes.mutates(node) or self._needs_segment(node):

@@ -9,11 +9,8 @@ from outboard.errors import ON_HOST
 
 MAX_SEARCHED_CHARS = 10_000
 _SIGNS = {
-    "NCCL": "NCCL built in|ProcessGroupNCCL is only supported",
-    "A collective": "No backend type associated with device type rgpu",
     "A kernel that the program launches itself": r"libcuda\.so|0 active drivers|cudaErrorInsuff",
     "Sharing memory with another library": "rgpu for Dlpack|__cuda_array_interface__",
-    "Flex attention": "FlexAttention is only supported",
 }
 
 

@@ -21,24 +21,24 @@ def describe_call(
     refer: Callable[[Any], graphs.Value],
 ) -> graphs.Node:
     """`refer` describes each tensor, or each node of a graph. A device is the call's own."""
+    name = op.name()
+    given = tuple(describe_value(value, refer, name) for value in arguments)
+    named = {key: describe_value(value, refer, name) for key, value in keywords.items()}
+    return graphs.Node(name, traits_of(name).digest, given, named)
 
-    def describe(value: Any) -> graphs.Value:
-        if isinstance(value, torch.Tensor | torch.fx.Node):
-            return refer(value)
-        if isinstance(value, list | tuple):
-            return graphs.Items(tuple(map(describe, value)))
-        if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
-            return graphs.Named(str(value).removeprefix("torch."))
-        if isinstance(value, torch.device):
-            return graphs.CallDevice()
-        if value is None or type(value) in (bool, int, float, complex, str):
-            return graphs.Plain(value)
-        raise Unsendable(
-            f"rgpu cannot send {op.name()} an argument of type {type(value).__name__}. "
-            f"Run that operation on the CPU. {ON_HOST}"
-        )
 
-    named = {name: describe(value) for name, value in keywords.items()}
-    return graphs.Node(
-        op.name(), traits_of(op.name()).digest, tuple(map(describe, arguments)), named
+def describe_value(value: Any, refer: Callable[[Any], graphs.Value], name: str) -> graphs.Value:
+    if isinstance(value, torch.Tensor | torch.fx.Node):
+        return refer(value)
+    if isinstance(value, list | tuple):
+        return graphs.Items(tuple(describe_value(item, refer, name) for item in value))
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format):
+        return graphs.Named(str(value).removeprefix("torch."))
+    if isinstance(value, torch.device):
+        return graphs.CallDevice()
+    if value is None or type(value) in (bool, int, float, complex, str):
+        return graphs.Plain(value)
+    raise Unsendable(
+        f"rgpu cannot send {name} an argument of type {type(value).__name__}. "
+        f"Run that operation on the CPU. {ON_HOST}"
     )

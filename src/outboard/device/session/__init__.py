@@ -35,6 +35,7 @@ class Server:
     handshake_seconds: float
     cached: frozenset[bytes]  # The starts of the keys in its upload cache.
     defined_graphs: set[int] = field(default_factory=set)
+    defined_kernels: set[int] = field(default_factory=set)
     compile_seconds: float = 0
 
 
@@ -51,6 +52,7 @@ class Session:
     # By the number of the failed command. A poisoned tensor can be read long after its failure.
     failure_sites: OrderedDict[int, Site] = field(default_factory=OrderedDict)
     is_loss_reported: bool = False
+    has_peers: bool = False  # Whether other ranks may need the work that it has queued.
     # What the open CUDA graph capture must keep alive, beyond its tensors.
     needed_by_capture: list[object] = field(default_factory=list)
     # cuDNN's choices, and its dropout state on each device with the generator's restarts then.

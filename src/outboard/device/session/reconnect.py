@@ -68,6 +68,14 @@ class Reconnector:
         if not has_let_go:
             dial.end_session(self.address, self._token, self._session, CLOSE_SECONDS)
 
+    def tell(self, news: handshake.RankDied) -> bool:
+        """Return whether the server has taken it."""
+        try:
+            dial.dial(self.address, self._token, msgspec.structs.replace(self._hello, request=news))
+        except (Refused, ServerUnreachable) as answer:
+            return isinstance(answer, Refused)
+        return True
+
     def await_link(self) -> None:
         """Return once the link is up or has ended. A signal handler may call it, so no locks."""
         waited, last, failures = 0.0, time.monotonic(), self._failures

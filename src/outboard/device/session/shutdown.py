@@ -14,7 +14,7 @@ from outboard.device.session import failures, stats
 from outboard.errors import SessionLost
 from outboard.runs import leftovers
 
-DRAIN_SECONDS = 5.0
+DRAIN_SECONDS, DRAIN_FOR_PEERS_SECONDS = 5.0, 600.0
 _EXITING = "the program is exiting"
 
 
@@ -31,13 +31,15 @@ def _finish() -> bool:
     is_known = opened.is_loss_reported or server.reconnector.has_timed_out
     if server.link.has_unconfirmed_work() and not is_known:
         unchecked = "The program's last operations may not have run, and were not checked:"
+        is_needed = opened.has_peers and not hasattr(sys, "last_value")  # That is after an error.
+        seconds = DRAIN_FOR_PEERS_SECONDS if is_needed else DRAIN_SECONDS
         try:
             if server.reconnector.is_parked:
                 notify(f"Warning: {unchecked} The session was parked first.")
-            elif not server.link.drain(DRAIN_SECONDS):
+            elif not server.link.drain(seconds):
                 notify(
                     f"Warning: {unchecked} {server.reconnector.address} did not confirm them in "
-                    f"{DRAIN_SECONDS:g} s. To wait for them, end with torch.rgpu.synchronize()."
+                    f"{seconds:g} s. To wait for them, end with torch.rgpu.synchronize()."
                 )
                 server.reconnector.end(_EXITING)
         except SessionLost as loss:

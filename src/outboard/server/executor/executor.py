@@ -20,6 +20,7 @@ from outboard.server.executor.discovery import discover, try_on_zeros
 from outboard.server.executor.failures import Failures
 from outboard.server.executor.plan import Plan
 from outboard.server.executor.saved import RESERVE_LOST, SavedExecutor, find_reserves
+from outboard.server.groups.membership import Groups
 from outboard.server.memory.cache_writer import CacheWriter
 from outboard.server.memory.saving import Numbering
 from outboard.server.memory.spares import Reusable
@@ -27,10 +28,13 @@ from outboard.server.memory.storages import Poisoned, Storages, Views
 from outboard.server.memory.upload_cache import UploadCache
 from outboard.server.operations.compiled import Graphs
 from outboard.server.operations.own import own_kernels
+from outboard.server.operations.triton_kernels import TritonKernels
 from outboard.wire import messages, plans
 from outboard.wire.caching import KeepCommand
 from outboard.wire.commands import Command, Request
 from outboard.wire.frames import Kind
+from outboard.wire.groups import GroupCommand
+from outboard.wire.kernels import KernelCommand
 from outboard.wire.messages import Failure
 
 _NO_PLANS: dict[int, Plan] = {}
@@ -46,12 +50,16 @@ class Executor:
         self._storages, self._graphs = Storages(), Graphs(backend)
         self._generators, self._events = Generators(backend), Events(backend)
         self._tuning = Tuning(backend, lambda: self.on_new_budget())
+        self._triton, self.groups = TritonKernels(backend), Groups(backend)
         self._cache_writer = CacheWriter(backend, self._storages, cache)
         self._context = Context(
-            backend, self._storages, self._generators, own_kernels(self._graphs)
+            backend,
+            self._storages,
+            self._generators,
+            own_kernels(self._graphs, self._triton, self.groups),
         )
         self.transfers = Transfers(backend, self._storages, replies)
-        self._failures = Failures(backend, self._storages, replies)
+        self._failures = Failures(backend, self._storages, replies, self.groups)
         self._plans: dict[int, Plan] = {}
         self._held: dict[int, list[Views]] = {}  # By the number of their plan.
         self._hold = self._failures.hold
@@ -107,6 +115,8 @@ class Executor:
             plans={number: plan.save() for number, plan in self._plans.items()},
             captures={number: capture.save() for number, capture in self._captures.items()},
             graphs=self._graphs.save(),
+            groups=self.groups.save(),
+            triton=self._triton.save(),
             generators=self._generators.save(),
             events=self._events.save(),
             hold=self._hold.save(),
@@ -129,6 +139,10 @@ class Executor:
         self._plans = {n: plan.restore(self._context) for n, plan in saved.plans.items()}
         self._captures = {n: Capture.restore(c, self._context) for n, c in saved.captures.items()}
         self._graphs.restore(*saved.graphs)
+        for joined in saved.groups:
+            self.groups.perform(joined)
+        for command in saved.triton:
+            self._triton.perform(command)
         self._generators.restore(saved.generators)
         self._events.restore(saved.events)
         self._hold.restore(saved.hold)
@@ -258,6 +272,8 @@ class Executor:
             m.ResumeUpdates: lambda c, _: self._hold.end(),
             m.Inherit: self._inherit,
             m.DropCapture: lambda c, _: self._drop_capture(c.number),
+            **dict.fromkeys(get_args(KernelCommand), lambda c, _: self._triton.perform(c)),
+            **dict.fromkeys(get_args(GroupCommand), lambda c, _: self.groups.perform(c)),
             **dict.fromkeys(get_args(Setting), lambda c, _: self._tuning.perform(c)),
             **dict.fromkeys(get_args(GeneratorCommand), lambda c, _: self._generators.perform(c)),
             **dict.fromkeys(get_args(EventCommand), lambda c, _: self._events.perform(c)),

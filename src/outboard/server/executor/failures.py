@@ -17,11 +17,13 @@ from outboard.server.commands.replies import Replies
 from outboard.server.executor.calls import tensor_operands
 from outboard.server.executor.holding import Hold, is_spared, state_changed_by
 from outboard.server.executor.plan import Plan
+from outboard.server.groups.membership import Groups
 from outboard.server.memory.layouts import Mispredicted
 from outboard.server.memory.storages import Poisoned, Storages, Views
 from outboard.wire import messages, plans
 from outboard.wire.frames import Kind
 from outboard.wire.messages import Failure
+from outboard.wire.own_operations import COLLECTIVE, UNGUARDED
 
 MAX_ERROR_CHARS = 4000
 _USUAL_TYPES = (
@@ -31,7 +33,10 @@ _USUAL_TYPES = (
 
 
 class Failures:
-    def __init__(self, backend: Backend, storages: Storages, replies: Replies) -> None:
+    def __init__(
+        self, backend: Backend, storages: Storages, replies: Replies, groups: Groups
+    ) -> None:
+        self._groups = groups
         self._backend, self._storages, self._replies = backend, storages, replies
         self.hold = Hold(lambda skipped: replies.send(Kind.FAILURE, messages.encode(skipped)))
 
@@ -73,12 +78,17 @@ class Failures:
             tensors = list(tensor_operands(operation, operands))
         except (TypeError, ValueError, KeyError) as error:
             raise ProtocolError(f"A call of {operation.name[:200]} is malformed.") from error
+        if operation.name == COLLECTIVE.name:
+            self._groups.drop_out(operation, failure)
         self.hold.note_poison(failure, operation.phase)
         if state := state_changed_by(operation):
             self.hold.note_skipped(failure, number, state)
         may_have_moved = failure.is_mispredicted and failure.command == number
+        may_be_half_done = operation.name in UNGUARDED and failure.command == number
         for nth, tensor in enumerate(tensors):
-            is_kept = is_spared(operation, nth) and not (may_have_moved and operation.overwrites)
+            is_kept = is_spared(operation, nth) and not (
+                may_be_half_done or (may_have_moved and operation.overwrites)
+            )
             if tensor.is_written and not is_kept:
                 self._storages.poison(tensor.slot, failure)
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 from outboard.server.memory.storages import Poisoned
 from outboard.wire.messages import Failure, Skipped
+from outboard.wire.own_operations import UNGUARDED
 from outboard.wire.plans import Operation, Phase, State
 
 SavedHold = tuple[Failure | None, int | None, bool, bool]
@@ -21,7 +22,8 @@ def state_changed_by(operation: Operation) -> int:
 def is_spared(operation: Operation, nth: int) -> bool:
     """Whether the nth tensor is state. All that is written along with a parameter counts."""
     states = operation.states or b""
-    return State.PARAMETER in states or any(states[nth : nth + 1])
+    is_update = State.PARAMETER in states and operation.name not in UNGUARDED
+    return is_update or any(states[nth : nth + 1])
 
 
 class Hold:

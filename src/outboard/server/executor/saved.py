@@ -10,7 +10,8 @@ from outboard.server.executor.plan import Plan, SavedPlan
 from outboard.server.memory.saving import SavedStorage, SavedViews
 from outboard.server.memory.storages import Slots
 from outboard.server.operations.compiled import SavedGraph
-from outboard.wire import messages
+from outboard.wire import kernels, messages
+from outboard.wire.groups import JoinGroup
 from outboard.wire.plans import Record
 
 _RNN, _RESERVE = "aten::_cudnn_rnn", 3  # Its position among the results.
@@ -34,6 +35,8 @@ class SavedExecutor(Record, frozen=True, kw_only=True):
     plans: dict[int, SavedPlan]
     captures: dict[int, SavedCapture]
     graphs: tuple[dict[int, SavedGraph], float]
+    groups: list[JoinGroup]  # Only those of one rank can be parked.
+    triton: list[kernels.DefineFunction | kernels.DefineLaunch]
     generators: dict[int, tuple[int, bytes]]
     events: SavedEvents
     hold: SavedHold

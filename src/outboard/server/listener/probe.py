@@ -47,7 +47,6 @@ _TEST_MODE_PROPERTIES: dict[str, int | str] = {
     "pci_bus_id": 0,
     "pci_device_id": 0,
     "pci_domain_id": 0,
-    "uuid": str(uuid.UUID(int=0)),
 }
 
 # cuDNN chooses the sizes of some of their results, so a stand-in cannot show what they are.
@@ -75,9 +74,13 @@ def probe(name: str, count: int | None = None) -> DeviceFacts:
     device = torch.device(name)
     if device.type == "cpu":
         properties = _TEST_MODE_PROPERTIES | {"multi_processor_count": os.cpu_count() or 1}
+        total_bytes, ids = (
+            psutil.virtual_memory().total,
+            (uuid.UUID(int=n) for n in range(count or 1)),
+        )
         return DeviceFacts(
             "cpu",
-            (Gpu("CPU (test mode)", psutil.virtual_memory().total, properties),) * (count or 1),
+            tuple(Gpu("CPU (test mode)", total_bytes, properties | {"uuid": str(n)}) for n in ids),
             torch.default_generator.get_state().numel(),
             MISPREDICTED_ON_CPU,
             fused_operations("CPU"),

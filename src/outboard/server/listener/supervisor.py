@@ -18,6 +18,7 @@ import torch
 
 from outboard import parked, settings
 from outboard.server import folders
+from outboard.server.groups.meeting import Meeting
 from outboard.server.listener import restoring
 from outboard.server.listener.accept import Listener, Log
 from outboard.server.listener.children import Child, Lines
@@ -27,7 +28,7 @@ from outboard.server.session import control
 from outboard.server.session.process import run_session
 from outboard.units import duration_text, size_text
 from outboard.wire import handshake, proof
-from outboard.wire.handshake import End, Hello, Later, Refusal, Resume
+from outboard.wire.handshake import End, Hello, Later, RankDied, Refusal, Resume
 
 MAX_REMEMBERED_ENDINGS = 1024
 STOP_SECONDS = 8.0  # For a session to end, or to say that it is being parked.
@@ -52,6 +53,10 @@ class Supervisor(Listener):
         answer: Refusal | Later | None
         if isinstance(decoded.request, End):
             answer = self._end(decoded.request.session)
+        elif isinstance(decoded.request, RankDied):
+            place = Meeting(decoded.request.group)
+            is_noted = place.note_gone(decoded.request.rank, 0, "its program has ended")
+            answer = Refusal("Its group has been told.", "") if is_noted else Later("delayed")
         elif decoded.request:
             answer = self._resume(decoded.request, decoded, connection, peer)
         else:
@@ -59,7 +64,7 @@ class Supervisor(Listener):
                 secrets.token_hex(16), decoded, decoded.gpus, connection, peer
             )
         if answer:
-            if isinstance(answer, Refusal) and not isinstance(decoded.request, End):
+            if isinstance(answer, Refusal) and not isinstance(decoded.request, End | RankDied):
                 self.log(f"refused {peer}: {answer.cause}", False)
             connection.send(handshake.encode(answer))
 

@@ -5,7 +5,6 @@ traced again here, on the real ones, and its results are given the strides that 
 """
 
 import contextlib
-import operator
 import time
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,15 +17,12 @@ from outboard.pytorch.layouts import DTYPES, layout_of
 from outboard.server.backends.base import Backend
 from outboard.server.commands import torch_settings
 from outboard.server.operations.compiled_captures import CapturedResults, CompiledCapture
-from outboard.server.operations.decode_call import device_among, resolve_node
+from outboard.server.operations.decode_call import device_among
+from outboard.server.operations.rebuilding import rebuild
 from outboard.wire import graphs, messages, plans
 
 MAX_PROBLEM_CHARS = 500
 MAX_CAPTURED_SHAPES = 8  # For each graph. Each has memory of its own.
-aten = torch.ops.aten
-# Whether these can be views depends on strides. The graphs are functional, so a copy will do.
-_RESHAPES = (aten.view.default, aten._unsafe_view.default)
-_NEED_DENSE_ROWS = (aten.view.dtype, aten.view_as_complex.default)
 
 
 class CompiledCall(plans.Record, frozen=True):
@@ -109,8 +105,9 @@ class Graphs:
         started = time.perf_counter()
         if number not in self._runners:
             graph = self._defined[number]
-            function = _rebuild(graph, device_among(tensors))
-            if graph.options.compiler != "eager":
+            function = rebuild(graph, device_among(tensors), self._compile_flex)
+            has_flex = any(isinstance(node, graphs.Flex) for node in graph.nodes)
+            if graph.options.compiler != "eager" and not has_flex:
                 function = self._compile(function, graph.options.compiler == "max-autotune")
                 self._rehearse(function, self._compiled_at.get(number, []))
             self._runners[number], started = function, time.perf_counter()
@@ -155,7 +152,18 @@ class Graphs:
             self._has_compiled = False
             torch_settings.follow(settings)
 
-    def _compile(self, plain: Callable[..., Any], autotunes: bool) -> Callable[..., Any]:
+    def _compile_flex(
+        self, attend: Callable[..., Any], options: graphs.CompileOptions, device: torch.device
+    ) -> Callable[..., Any]:
+        """Inductor has no backward for it on a CPU. Without Inductor, it keeps all the scores."""
+        plain = torch.compile(attend, backend="eager", fullgraph=True)
+        if options.compiler == "eager" or device.type == "cpu":
+            return plain
+        return self._compile(attend, options.compiler == "max-autotune", plain)
+
+    def _compile(
+        self, source: Callable[..., Any], autotunes: bool, uncompiled: Any = None
+    ) -> Callable[..., Any]:
         """Dynamo compiles the first shapes alone, and then once more for the sizes that vary."""
 
         def inductor(module: torch.fx.GraphModule, examples: Any) -> Any:
@@ -173,7 +181,8 @@ class Graphs:
 
             return unless_rehearsing if self._is_rehearsing else compiled
 
-        function: Callable[..., Any] = torch.compile(plain, backend=inductor)
+        plain: Callable[..., Any] = uncompiled or source
+        function: Callable[..., Any] = torch.compile(source, backend=inductor)
 
         def run(*arguments: Any) -> Any:
             nonlocal function
@@ -190,32 +199,3 @@ class Graphs:
             return None if self._is_rehearsing else plain(*arguments)
 
         return run
-
-
-def _rebuild(graph: graphs.Graph, device: torch.device) -> Callable[..., Any]:
-    if graph.inputs + len(graph.nodes) > graphs.MAX_GRAPH_NODES:
-        raise ValueError(f"a graph may have at most {graphs.MAX_GRAPH_NODES:,} nodes")
-    built = torch.fx.Graph()
-    call = built.call_function
-    values = [built.placeholder(f"input_{number}") for number in range(graph.inputs)]
-    for node in graph.nodes:
-        if isinstance(node, graphs.Pick):
-            values.append(call(operator.getitem, (values[node.source.number], node.index)))
-            continue
-        op, arguments, keywords = resolve_node(node, values, device)
-        if op in _NEED_DENSE_ROWS:
-            arguments[0] = call(aten.contiguous.default, (arguments[0],))
-        values.append(
-            call(aten.reshape.default if op in _RESHAPES else op, (*arguments,), keywords)
-        )
-    results = []
-    for result in graph.results:
-        value, order = values[result.source.number], result.order
-        if order is not None and list(order) == sorted(order):
-            value = call(aten.contiguous.default, (value,))
-        elif order is not None:
-            value = call(aten.contiguous.default, (call(aten.permute.default, (value, order)),))
-            value = call(aten.permute.default, (value, [order.index(n) for n in sorted(order)]))
-        results.append(value)
-    built.output(results)
-    return torch.fx.GraphModule(torch.nn.Module(), built).forward

@@ -20,19 +20,19 @@ def resolve_node(
         raise ValueError(f"a call of {node.name} is malformed")
     return (
         kernel.op,
-        [_resolve(value, earlier, device) for value in node.arguments],
-        {name: _resolve(value, earlier, device) for name, value in node.keywords.items()},
+        [resolve_value(value, earlier, device) for value in node.arguments],
+        {name: resolve_value(value, earlier, device) for name, value in node.keywords.items()},
     )
 
 
-def _resolve(value: graphs.Value, earlier: Sequence[Any], device: torch.device) -> Any:
+def resolve_value(value: graphs.Value, earlier: Sequence[Any], device: torch.device) -> Any:
     match value:
         case graphs.Plain(None | int() | float() | complex() | str()):
             return value.value
         case graphs.Ref():
             return earlier[value.number]
         case graphs.Items():
-            return [_resolve(item, earlier, device) for item in value.items]
+            return [resolve_value(item, earlier, device) for item in value.items]
         case graphs.CallDevice():
             return device
         case graphs.Named():

@@ -35,6 +35,7 @@ class FrameLoop:
     def __init__(self, channel: Channel, backend: Backend, cache: UploadCache | None) -> None:
         self._channel, self._backend, self._cache = channel, backend, cache
         self._executor, self._unpacker = Executor(backend, channel, cache), Unpacker()
+        self.groups = self._executor.groups
         self._last_frame = self._acknowledged_command = self._unacknowledged_bytes = 0
         self._budget_bytes, self._budget_is_due, self._ack_is_due = 0, 0.0, 0.0
         self._running_seconds = self._receiving_seconds = self._arriving_seconds = 0.0
@@ -77,6 +78,7 @@ class FrameLoop:
         channel, waiting_since = self._channel, time.monotonic()
         header, is_repeat = channel.next_header()
         if header.kind is Kind.CLOSE:
+            self.groups.leave_all()
             return False
         is_upload = header.kind in _UPLOADS
         if is_repeat:

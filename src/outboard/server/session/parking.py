@@ -32,6 +32,7 @@ class Parking:
     def __init__(self, entry: parked.Entry, client: Hello, options: Options) -> None:
         self._entry, self._client, self._options = entry, client, options
         self._record: parked.Record | None = None
+        self.has_peers: Callable[[], bool] = lambda: False
 
     def _lock(self) -> bool:
         deadline = time.monotonic() + _LOCK_SECONDS
@@ -61,11 +62,17 @@ class Parking:
             self._entry.write(self._record)
         except OSError as error:
             raise self._disk_failure(error) from None
+        self._check_alone()  # Now, since it may be waiting for another rank.
+
+    def _check_alone(self) -> None:
+        if self.has_peers():
+            raise NotParked("it is in a process group with other ranks")
 
     def _disk_failure(self, error: OSError) -> NotParked:
         return NotParked(f"the disk of {self._entry.data.parent} failed: {error.strerror}")
 
     def park(self, loop: FrameLoop, backend: Backend) -> None:
+        self._check_alone()
         _synchronize(backend)
         if name := custom.changed_variable():
             raise NotParked(f"a custom operation keeps state of its own, in {name}")

@@ -1,5 +1,6 @@
 """One client's session, in a process of its own. All its memory returns when that ends."""
 
+import functools
 import gc
 import os
 import socket
@@ -16,7 +17,7 @@ from outboard.errors import ProtocolError
 from outboard.server.backends.base import Backend, DeviceBroken
 from outboard.server.backends.cpu import CpuBackend
 from outboard.server.backends.cuda import CudaBackend
-from outboard.server.operations import custom
+from outboard.server.operations import custom, triton_kernels
 from outboard.server.options import Options
 from outboard.server.session import control
 from outboard.server.session.channel import Channel
@@ -43,6 +44,7 @@ def run_session(
     warnings.filterwarnings("ignore", control.EXPECTED_WARNING)
     warnings.filterwarnings("ignore", "Sparse .* tensor support is in beta")  # The client says it.
     custom.offer(options.imports, options.facts.imported)
+    triton_kernels.allow(options.facts.allows_kernels)
     record = None if connection else entry.read()
     channel = _open_channel(name, connection, record.reason if record else "", options)
     parking = Parking(entry, client, options)
@@ -51,7 +53,10 @@ def run_session(
 
     def open_loop() -> tuple[FrameLoop, Backend]:
         backend = _open_backend(options)
-        return FrameLoop(channel, backend, options.cache), backend
+        loop = FrameLoop(channel, backend, options.cache)
+        loop.groups.end_session = functools.partial(watchers.close, Kind.CLOSE)
+        parking.has_peers = loop.groups.has_peers
+        return loop, backend
 
     try:
         with torch.inference_mode():  # Autograd is the client's.

@@ -1,0 +1,1 @@
+"""Process groups: NCCL on GPUs, and Gloo on a CPU server."""

@@ -12,6 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 import outboard
+from outboard.device.session import stats
 
 RANK, SIZE, LOCAL_RANK = outboard.init_distributed()
 
@@ -70,14 +71,12 @@ def subgroups_and_objects():
 
 
 def train(model, rows, device):
-    import rgpu
-
     torch.manual_seed(1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9)
     batches = torch.randn(6, 8, 16).to(device)
     for step, batch in enumerate(batches):
         if step == 4:
-            before = rgpu.stats()
+            before = stats.read()
         model(batch[rows]).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 0.5)
         optimizer.step()
@@ -85,7 +84,7 @@ def train(model, rows, device):
     if device == "cuda":
         torch.cuda.synchronize()
         added = {
-            name: rgpu.stats()[name] - before[name] for name in ("waits", "bytes_out", "bytes_in")
+            name: stats.read()[name] - before[name] for name in ("waits", "bytes_out", "bytes_in")
         }
         assert added["waits"] == 1 and added["bytes_out"] + added["bytes_in"] < 2 * 25_000, added
 

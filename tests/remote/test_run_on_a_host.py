@@ -146,7 +146,9 @@ def test_a_server_that_dies_under_a_run_is_started_again(deployed):
             print(torch.ones(2, device="rgpu").sum().item())
     """
     process = start(deployed, source)
-    psutil.Process(status(deployed)[0]["pid"]).kill()
+    server = psutil.Process(status(deployed)[0]["pid"])
+    for each in (*server.children(), server):
+        each.kill()
     rig.wait_until(lambda: "open again" in process.stderr.readline())
     output, errors = process.communicate("\n", timeout=rig.PATIENCE)
     assert output == "2.0\n", errors

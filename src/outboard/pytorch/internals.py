@@ -106,7 +106,14 @@ CUDA_NAMES = {
 ATTRIBUTES = {
     "torch:ops.aten.add.Tensor": ("_op", "_schema"),
     "torch:Tensor": (
-        *("_indices", "_values", "_is_zerotensor", "_make_subclass", "_make_wrapper_subclass"),
+        *(
+            "_indices",
+            "_values",
+            "_is_zerotensor",
+            "_version",
+            "_make_subclass",
+            "_make_wrapper_subclass",
+        ),
     ),
     "torch:UntypedStorage": ("_cdata",),
     "torch:library.Library": ("_destroy",),

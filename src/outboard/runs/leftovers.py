@@ -1,6 +1,7 @@
 """End the sessions of a program that died, which would otherwise be parked for nobody.
 
 Each process that has a session leaves its name in a private folder, in a file named for itself.
+It stays there, since a process can still die after its last line of Python.
 """
 
 import contextlib
@@ -25,12 +26,6 @@ def note(session: str) -> None:
     if folder := settings.SESSION_NOTES.read():
         with contextlib.suppress(OSError):
             Path(folder, str(os.getpid())).write_text(session)
-
-
-def forget() -> None:
-    if folder := settings.SESSION_NOTES.read():
-        with contextlib.suppress(OSError):
-            Path(folder, str(os.getpid())).unlink()
 
 
 @contextlib.contextmanager

@@ -12,7 +12,6 @@ from outboard.device import session
 from outboard.device.core import core, notify
 from outboard.device.session import failures, stats
 from outboard.errors import SessionLost
-from outboard.runs import leftovers
 
 DRAIN_SECONDS, DRAIN_FOR_PEERS_SECONDS = 5.0, 600.0
 _EXITING = "the program is exiting"
@@ -54,9 +53,7 @@ def _finish() -> bool:
         stats.report()
     if folder := settings.WATCH_FOLDER.read():
         stats.save(Path(folder, "remote.json"))
-    if server.link.is_connected():
-        leftovers.forget()
-    else:  # The core cannot reach it, and it would stay on the host's disk.
+    if not server.link.is_connected():  # The core cannot reach it, so it would stay parked.
         server.reconnector.end(_EXITING)
     if error := failures.unread_error() or unread:
         notify(f"An operation failed, and the program never read its result.\n{error}")

@@ -14,6 +14,7 @@ from typing import Any
 import psutil
 import torch
 
+from outboard.server.backends import synced_batch_norm
 from outboard.server.backends.base import Fill, memory_at, set_state, try_allocating
 from outboard.wire.messages import MemoryUse
 
@@ -35,6 +36,8 @@ def _add_cudas_kernels() -> torch.library.Library:
     library = torch.library.Library("aten", "IMPL")
     with warnings.catch_warnings(action="ignore"):
         library.impl("histc", histc, "CPU", with_keyset=True)
+    for name, kernel in synced_batch_norm.KERNELS.items():
+        library.impl(name, kernel, "CPU")
     return library
 
 

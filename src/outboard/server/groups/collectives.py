@@ -37,6 +37,15 @@ def _gather_into(group: Any, read: Tensors, written: Tensors, root: int) -> Any:
     return group.gather(_nested(parts), read, _options("Gather", root=root))
 
 
+def _flat(start: Start) -> Start:
+    """NCCL takes these in any shape, and Gloo only in some."""
+
+    def start_flat(group: Any, read: Tensors, written: Tensors, *numbers: int) -> Any:
+        return start(group, [t.reshape(-1) for t in read], [t.view(-1) for t in written], *numbers)
+
+    return start_flat
+
+
 STARTS: dict[str, Start] = {
     "allreduce_": lambda g, r, w, op: g.allreduce(w, _options("Allreduce", op)),
     "allreduce_coalesced_": lambda g, r, w, op: g.allreduce_coalesced(
@@ -60,6 +69,13 @@ STARTS: dict[str, Start] = {
     "alltoall_": lambda g, r, w: g.alltoall(w, r, _options("AllToAll")),
     "alltoall_base_": _exchange,
 }
+for _name in (
+    "_allgather_base_",
+    "allgather_into_tensor_coalesced_",
+    "_reduce_scatter_base_",
+    "reduce_scatter_tensor_coalesced_",
+):
+    STARTS[_name] = _flat(STARTS[_name])
 # Its numbers are the peer and the tag of each tensor: first of those sent, then of those received.
 SEND_AND_RECEIVE = "send_and_receive"
 

@@ -10,10 +10,10 @@ SECOND_TORCH ?= torch==2.14.1 torchvision==0.29.1
 CUDA := $(if $(wildcard $(VENV)/lib/*/site-packages/torch/lib/libtorch_cuda.so),$(VENV),$(SECOND))
 PYTEST := -m pytest -n 3 --dist loadfile
 # What is particular to CUDA. `make test-stand-in` runs the rest of the device suite there too.
-CUDA_TESTS := $(patsubst %,tests/device/test_%.py,cuda_server cuda_routes captures operations)
+CUDA_TESTS := $(patsubst %,tests/device/test_%.py,cuda_server cuda_routes captures operations triton)
 # These are about the link, the build or Python itself. CI runs them on the CPU alone.
 SAME_ON_ANY_DEVICE := $(patsubst %,--ignore tests/device/test_%.py,\
-	build bounds connecting python_hazards resume sending sessions stats)
+	build bounds connecting parking_faults python_hazards resume sending sessions stats)
 SWEEP := tests/device/test_operations.py
 OLDEST_TORCH := torch==2.11.0
 OLDEST := $(SECOND)/oldest
@@ -55,8 +55,9 @@ test-oldest: $(OLDEST)/.installed
 test-gpu:
 	$(PYTHON) tests/on_gpu.py --wheels '$(WHEELS)' $(PARTS)
 
+# Only the second environment has Triton, so its values are tested here.
 test-libraries: $(SECOND)/.installed-libraries
-	$(SECOND)/bin/python -m pytest tests/libraries/test_libraries.py
+	$(SECOND)/bin/python -m pytest tests/libraries/test_libraries.py tests/device/test_triton.py
 
 # All that `make test-gpu` needs beside torch and NumPy, for a machine with no network.
 wheels: $(VENV)/.installed

@@ -115,6 +115,7 @@ def start(
                 "--port",
                 str(port),
             ]
+            command += ["--allow-kernels"] * (python == sys.executable)
             quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
             server = stack.enter_context(_running(command, env, **quiet))
             _wait_until_listening(server, port)

@@ -22,6 +22,8 @@ EAGER, REPLAY = "fused-small", "fused-captured"
 # The most that each may take, of native's time. A replay is held to native's eager step.
 TARGETS = {EAGER: 0.75, "fused-item": 0.95, "decoding": 1.15, "small-ops": 1.20, REPLAY: 0.02}
 STEPS = 15
+TRITON = "triton"
+TARGETS[TRITON] = 1.0  # For the time in the program's own thread. The server launches it natively.
 TOO_CLOSE_TO_TIME = 0.05
 
 
@@ -60,11 +62,12 @@ def main() -> int:
             except WorkloadFailed as error:
                 targets.fail_row(title, error, len(head))
                 continue
-            theirs, mine = (min(column(samples, who)) for who in ("native", "alias"))
+            key = "queueing" if name == TRITON else "seconds"
+            theirs, mine = (min(column(samples, who, key)) for who in ("native", "alias"))
             ratio, target = mine / theirs, TARGETS[name]
             is_judged = options.device == "stand-in"  # A real GPU's kernels are in both times.
             verdict = targets.judge(title, f"≤ {target:.2f}", ratio <= target) if is_judged else ""
-            within = spread(ratios(samples, "alias", "native"))
+            within = spread(ratios(samples, "alias", "native", key))
             print_row(
                 title, f"{1e3 * theirs:.2f}", f"{1e3 * mine:.2f}", f"{ratio:.3f}", within, verdict
             )

@@ -41,11 +41,14 @@ class Worker:
         """Time the steps until the device has finished them, and return figures for one step."""
         assert self.step is not None
         before, cpu_start, start = dict(self.stats()), time.process_time(), time.perf_counter()
+        own_start = time.thread_time()
         for _ in range(steps):
             result = self.step()
+        queueing = time.thread_time() - own_start
         after = dict(self.stats())
         result.detach().clone().cpu()  # A new operation, so it runs after all the others.
         totals = {"seconds": time.perf_counter() - start, "cpu": time.process_time() - cpu_start}
+        totals["queueing"] = queueing
         totals |= {key: after[key] - before[key] for key in after if type(after[key]) is int}
         return {key: total / steps for key, total in totals.items()}
 

@@ -145,6 +145,12 @@ def small_operations(device: str) -> Step:
     return step
 
 
+def triton_launches(device: str) -> Step:
+    from triton_launches import build
+
+    return build(device, SMALL_OPERATIONS)
+
+
 @dataclass(frozen=True)
 class Workload:
     title: str
@@ -175,6 +181,13 @@ WORKLOADS = {
     "fused-small": Workload("GPT, fused attention, 8×64", partial(gpt, FUSED, 8, 64), 0.85),
     "fused-item": Workload(
         "GPT, fused attention, 8×64, `.item()`", partial(gpt, FUSED, 8, 64, read=True), 1.10
+    ),
+    "triton": Workload(
+        f"{SMALL_OPERATIONS:,} Triton launches",
+        triton_launches,
+        needs_cuda=True,
+        needs_module="triton",
+        with_peer=False,
     ),
     "fused-captured": Workload(
         "GPT, fused attention, 8×64, replayed",

@@ -160,3 +160,18 @@ def test_what_cannot_work_on_the_device_names_the_way_out(run):
     done = run("--", sys.executable, "-c", source, *lacking, "x.view(3)")
     reports = done.stderr.split("=====")[:-1]
     assert ["--on-host" in report for report in reports] == [True] * 3 + [False], done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("line", "is_named"),
+    [
+        ("ctypes.string_at(torch.ones(2).cuda().data_ptr(), 8)", True),
+        ("torch._check(False, lambda: 'q must be on CUDA')", True),
+        ("ctypes.string_at(8, 8)", False),
+    ],
+    ids=["reads its pointer", "checks its device", "crashes with no device"],
+)
+def test_a_native_extension_that_meets_the_device_is_explained(run, line, is_named):
+    done = run("--", sys.executable, "-c", f"import ctypes, torch; {line}")
+    assert done.returncode != 0 and ("--on-host" in done.stderr) == is_named, done.stderr

@@ -8,6 +8,7 @@ import rgpu
 import rig
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:flex_attention called without")]
+pytestmark.append(pytest.mark.filterwarnings("error:.*uncompiled"))
 HEADS = 4
 
 

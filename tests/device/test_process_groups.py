@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import textwrap
 from pathlib import Path
@@ -14,7 +15,15 @@ from proxy import Proxy
 
 pytestmark = pytest.mark.slow
 PARTS = ("collectives", "messages", "subgroups_and_objects", "ddp", "fsdp")
-several = pytest.mark.skipif(rig.DEVICE == "stand-in", reason="NCCL needs two real GPUs")
+several = pytest.mark.skipif(rig.DEVICE == "stand-in", reason="NCCL needs a real GPU")
+# For the stand-in, under which NCCL cannot start. Gloo moves CUDA tensors by copies, which work.
+GLOO_AS_NCCL = """
+import os, torch.distributed as dist
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+def make(store, rank, size, options):
+    return dist.ProcessGroupGloo(store, rank, size, options._timeout)
+make.Options, dist.ProcessGroupNCCL = dist.ProcessGroupNCCL.Options, make
+pass"""
 
 
 def run(server, *command, cwd=None):
@@ -38,6 +47,7 @@ def test_two_ranks_under_torchrun(two_ranks, part):
     assert part != PARTS[-1] or two_ranks.returncode == 0, two_ranks.stderr
 
 
+@several
 def test_one_rank_with_each_backend(server):
     source = """if 1:
         import torch, torch.distributed as dist
@@ -51,7 +61,7 @@ def test_one_rank_with_each_backend(server):
             dist.destroy_process_group()
     """
     printed = rig.output_of(run(server, "-c", source)).split()
-    assert printed == ["3.0"] * 4 or (len(printed) == 4 and not rig.HAS_VALUES)
+    assert printed == ["3.0"] * 4
 
 
 def test_a_group_of_cpu_tensors_needs_no_server():
@@ -70,7 +80,7 @@ RANK = """
     dist.init_process_group("nccl", store=store, rank=rank, world_size=size)
     torch.rgpu.set_device(rank)
     def total(x=None):
-        dist.all_reduce(x := torch.ones(1, device="rgpu") if x is None else x)
+        dist.all_reduce(x := torch.ones(1).to("rgpu") if x is None else x)
         return x.item()
     def failing():
         return torch.ones(1, device="rgpu")[torch.ones(1, device="rgpu").long() * 9]
@@ -158,11 +168,39 @@ def test_a_short_cut_loses_nothing_and_a_long_one_is_named(start):
         rig.wait_until(lambda: not folder.exists())
 
 
+@several
 def test_a_group_of_one_rank_is_parked(start):
     with rig.serving() as server:
         ranks = start(server.address)
-        before = totals(ranks)
+        assert totals(ranks) == ["1.0"]
         rig.park(server)
-        assert totals(ranks) == before == ["1.0"] or not (
-            rig.HAS_VALUES or "Error" in totals(ranks)[0]
-        )
+        assert totals(ranks) == ["1.0"]
+
+
+@pytest.mark.stand_in
+def test_on_a_gpu_a_collective_that_cannot_end_ends_its_session(start):
+    with rig.serving(command=rig.command_of(GLOO_AS_NCCL)) as server:
+        first, second = ranks = start(server.address, server.address)
+        assert totals(ranks) == ["2.0", "2.0"]
+        first.type("total()")
+        second.type("os.abort()")
+        assert re.match("SessionLost .* rank 1 has left the group", first.read())
+
+
+SPAWNING = """
+import sys, torch, torch.distributed as dist
+def work(rank, store):
+    dist.init_process_group("nccl", f"file://{store}", rank=rank, world_size=2)
+    dist.all_reduce(x := torch.full((1,), rank + 1.0, device=rank))
+    if rank == 0:
+        print(x.item())
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(work, sys.argv[1:], 2)
+"""
+
+
+@several
+@pytest.mark.two_devices
+def test_spawned_ranks_need_not_wait_or_destroy_their_group(server, tmp_path):
+    (script := tmp_path / "spawning.py").write_text(SPAWNING)
+    assert rig.output_of(run(server, script, tmp_path / "store")) == "3.0"

@@ -62,7 +62,7 @@ def test_arguments_may_be_functions_dtypes_strings_tuples_and_none(x):
     kernels.apply[(1,)](x, y, None, kernels.twice, tl.float32, "negated")
     rig.assert_close(y, -2 * x[:4])
     kernels.apply[(1,)](x, y, x, FUNCTION=kernels.grow, DTYPE=tl.float32, MODE="", num_warps=1)
-    rig.assert_close(y, x[:4].exp() + x[:4])
+    rig.assert_close(y, x[:4].exp() + x[:4].tanh() ** 2 + x[:4])
     kernels.add_pair[(1,)]((x, x[1:]), (0, 10), y)
     rig.assert_close(y, x[:4] + 10 * x[1:5])
 

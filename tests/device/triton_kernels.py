@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 from triton.language import exp
+from triton.language.extra import libdevice
+from triton.language.extra.libdevice import tanh
 
 FACTOR = tl.constexpr(3)
 
@@ -30,7 +32,7 @@ def twice(x):
 
 @triton.jit
 def grow(x):
-    return exp(x)
+    return exp(x) + libdevice.pow(tanh(x), 2.0)
 
 
 @triton.jit

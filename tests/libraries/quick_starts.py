@@ -6,6 +6,7 @@ With "cuda", each finds the GPU in its own way. With "cpu", each is told to stay
 import functools
 import sys
 import traceback
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -193,8 +194,81 @@ def safetensors_files():
     return [load_file("x.safetensors", device=DEVICE)["x"]]
 
 
+def tokenizer():
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    words = ["<pad>", "<end>", "<unknown>", *map(str, range(29))]
+    plain = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<unknown>"))
+    plain.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=plain, pad_token="<pad>", eos_token="<end>")
+
+
+def with_trl(kind, *columns):
+    import trl
+    from datasets import Dataset
+
+    llama().save_pretrained(kind)
+    texts = {
+        c: [" ".join(map(str, row)) + " " for row in (tokens(4, 4) - 3).tolist()] for c in columns
+    }
+    how = {"max_steps": 2, "per_device_train_batch_size": 2, "learning_rate": 1e-2, "optim": "sgd"}
+    config = getattr(trl, f"{kind}Config")(kind, **how, report_to=[], bf16=False, use_cpu=ON_CPU)
+    trainer = getattr(trl, f"{kind}Trainer")(
+        kind, args=config, train_dataset=Dataset.from_dict(texts), processing_class=tokenizer()
+    )
+    loss = trainer.train().training_loss
+    return [torch.tensor(loss, device=DEVICE), *trainer.model.parameters()]
+
+
+@program
+def trl_sft():
+    return with_trl("SFT", "text")
+
+
+@program
+def trl_dpo():
+    return with_trl("DPO", "prompt", "chosen", "rejected")
+
+
+@program
+def whisper_word_timing():
+    from whisper import model, timing, tokenizer
+
+    sizes = model.ModelDimensions(80, 40, 16, 2, 1, 51865, 32, 16, 2, 2)
+    whisper, mel = model.Whisper(sizes), torch.randn(80, 80)
+    nn.init.normal_(whisper.decoder.positional_embedding)
+    words = tokenizer.get_tokenizer(True, language="en", task="transcribe")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "Failed to launch Triton")
+        text = words.encode(" one two three four")
+        found = timing.find_alignment(whisper.to(DEVICE), words, text, mel.to(DEVICE), 80)
+    return [torch.tensor([[word.start, word.end] for word in found], device=DEVICE)]
+
+
+@program
+def transformers_flex_attention():
+    model, ids = llama().to(DEVICE), tokens(2, 9).to(DEVICE)
+    if not ON_CPU:  # It has no backward there.
+        model.set_attn_implementation("flex_attention")
+    return [descend(model, lambda: model(ids, labels=ids).loss), *model.parameters()]
+
+
+@program
+def torchvision_deterministic_roi_align():
+    from torchvision.ops import roi_align
+
+    x = torch.randn(1, 2, 8, 8).to(DEVICE).requires_grad_()
+    torch.use_deterministic_algorithms(True)
+    try:
+        pooled = roi_align(x, [torch.tensor([[1.0, 1, 6, 5]], device=DEVICE)], 2, sampling_ratio=2)
+        return [pooled, *torch.autograd.grad(pooled.square().sum(), x)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 results = {}
-for function in PROGRAMS:
+for function in [each for each in PROGRAMS if each.__name__ in sys.argv[2:]] or PROGRAMS:
     torch.manual_seed(0)
     try:
         tensors = function()

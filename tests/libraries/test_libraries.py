@@ -7,10 +7,17 @@ import pytest
 import torch
 
 import rig
+import sshd
 
 QUICK_STARTS = Path(__file__).with_name("quick_starts.py")
 PROGRAMS = re.findall(r"@program\ndef (\w+)", QUICK_STARTS.read_text())
 EXAMPLES = rig.ROOT / "examples"
+
+
+@pytest.fixture(scope="module")
+def server(private_settings):
+    with rig.serving("--allow-kernels", *(("--devices", "2") * (rig.DEVICE == "cpu"))) as server:
+        yield server
 
 
 def run(server, folder, device, *command):
@@ -89,3 +96,30 @@ torch.testing.assert_close(torch.from_numpy(found), expected)
 def test_an_onnx_file_computes_what_the_model_does(server, tmp_path, dynamo):
     (tmp_path / "export.py").write_text(ONNX.format(dynamo=dynamo))
     run(server, tmp_path, "cuda", "export.py")
+
+
+ACCELERATE = """
+import torch
+from accelerate import Accelerator
+
+accelerator = Accelerator()
+torch.manual_seed(accelerator.process_index)
+model = torch.nn.Linear(2, 1)
+rows = torch.utils.data.DataLoader(torch.arange(16.0).view(8, 2), 2)
+model, optimizer, rows = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 1), rows)
+for batch in rows:
+    accelerator.backward(model(batch).mean())
+found = accelerator.gather(accelerator.unwrap_model(model).weight.grad)
+accelerator.print(accelerator.distributed_type.value, found.device, found.tolist())
+accelerator.end_training()
+"""
+
+
+@pytest.mark.two_devices
+def test_accelerate_launches_two_ranks(server, tmp_path):
+    (tmp_path / "train.py").write_text(ACCELERATE)
+    launch = ["accelerate", "launch", "--multi_gpu", "--num_processes=2", "--same_network"]
+    launch += ["--main_process_ip=127.0.0.1", f"--main_process_port={sshd.free_port()}", "train.py"]
+    command = [*rig.OUTBOARD, "run", "--server", server.address, "--gpus=2", "--", *launch]
+    printed = rig.output_of(rig.run(command, cwd=tmp_path))
+    assert printed == "MULTI_GPU cuda:0 [[14.0, 16.0], [14.0, 16.0]]"

@@ -121,7 +121,7 @@ ATTRIBUTES = {
     "torch.autograd:forward_ad": ("_current_level",),
     "torch.distributed:ProcessGroup": (
         *("_allgather_base", "_reduce_scatter_base", "_start_coalescing", "_end_coalescing"),
-        *("_register_backend", "_set_default_backend"),
+        *("_get_backend", "_register_backend", "_set_default_backend"),
     ),
     "torch._C:_distributed_c10d.Backend.Options": ("_timeout",),
     "torch.nn:Module()": ("_buffers", "_parameters"),

@@ -44,6 +44,12 @@ def ending(variables: Mapping[str, str], spares_the_living: bool) -> Iterator[di
                     end_session(address, token, name, END_SECONDS)
 
 
+def has_had_session(variables: Mapping[str, str]) -> bool:
+    with contextlib.suppress(OSError):
+        return any(Path(settings.SESSION_NOTES.read(variables)).iterdir())
+    return False
+
+
 def _is_running(process: str) -> bool:
     try:
         return bool(psutil.Process(int(process)).status() != psutil.STATUS_ZOMBIE)

@@ -21,7 +21,6 @@ from outboard.imports import when_imported
 from outboard.pytorch import internals, patching
 
 _HOMES = ("torch.distributed.distributed_c10d", "torch.distributed")
-_BOTH = "cpu:gloo,rgpu:gloo"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
@@ -38,7 +37,14 @@ def _has_own_gpu() -> bool:
 
 def _is_ours(backend: str) -> bool:
     named = {part.rpartition(":")[2] for part in backend.lower().split(",")}
-    return named <= ({"gloo"} if _has_own_gpu() else {"gloo", "nccl", "undefined"})
+    return named <= {"gloo", "nccl", "undefined"}
+
+
+def _for_own_gpu(asked: str) -> str:
+    """A program that only imports rgpu keeps the backend of this machine's own GPU."""
+    if not _has_own_gpu() or (":" in asked and "cuda" not in asked):
+        return ""
+    return ",cuda:gloo" if "nccl" not in asked and "gloo" in asked else ",cuda:nccl"
 
 
 def _is_on_one_machine(size: int) -> bool:
@@ -54,11 +60,12 @@ def _making_groups(make: Any) -> Any:
         call = signature.bind(*given, **named)
         values = call.arguments
         asked, rank, store = values["backend"], values["group_rank"], values["store"]
-        if not _is_ours(asked) or rank is None or (_has_own_gpu() and "cuda" in asked):
+        if not _is_ours(asked) or rank is None:
             return make(*given, **named)
         collectives.install()
-        values.update(backend=_BOTH + ",cuda:gloo" * _has_own_gpu(), backend_options=None)
-        values["device_id"], size = None, values["group_size"]
+        size, values["backend"] = values["group_size"], f"cpu:gloo{_for_own_gpu(asked)}"
+        if "nccl" not in values["backend"]:
+            values.update(backend_options=None, device_id=None)
         cards = dist.PrefixStore(f"outboard/{values['group_name']}", store)
         members.introduce(cards, rank)
         # A program that asked for NCCL did not ask for a port that other machines can reach.
@@ -70,6 +77,8 @@ def _making_groups(make: Any) -> Any:
         finally:
             if is_private:
                 del os.environ["GLOO_SOCKET_IFNAME"]
+        gloo = group._get_backend(torch.device("cpu"))
+        group._register_backend(torch.device("rgpu"), dist.ProcessGroup.BackendType.GLOO, gloo)
         internals.process_groups.pg_map[group] = asked, own_store
         world_ranks = values["global_ranks_in_group"] or range(size)
         timeout = values.get("timeout") or dist.default_pg_timeout
@@ -85,7 +94,8 @@ def _starting(start: Any) -> Any:
     def start_unbound(*given: Any, **named: Any) -> Any:
         call = signature.bind(*given, **named)
         backend, device = call.arguments.get("backend"), call.arguments.get("device_id")
-        if device is not None and not _has_own_gpu() and _is_ours(backend or "nccl"):
+        is_own = _has_own_gpu() and getattr(device, "type", "") == "cuda"
+        if device is not None and not is_own and _is_ours(backend or "nccl"):
             call.arguments.update(backend=backend or "nccl", device_id=None)
         return start(*call.args, **call.kwargs)
 

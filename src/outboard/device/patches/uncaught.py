@@ -9,7 +9,11 @@ from outboard.errors import ON_HOST
 
 MAX_SEARCHED_CHARS = 10_000
 _SIGNS = {
-    "A kernel that the program launches itself": r"libcuda\.so|0 active drivers|cudaErrorInsuff",
+    "A native CUDA extension": (
+        r"libcuda\.so|cudaErrorInsuff|driver version is insufficient|no CUDA-capable device"
+        r"|Found no NVIDIA driver|(?i:must be (on|a) cuda|be a cuda tensor|is_cuda\(\))"
+        r"|non-CUDA DeviceType|_cuda_getCurrentRawStream"
+    ),
     "Sharing memory with another library": "rgpu for Dlpack|__cuda_array_interface__",
 }
 

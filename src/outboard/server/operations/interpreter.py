@@ -1,14 +1,47 @@
 """Make Triton's interpreter do as its compiler does, where kernels often meet a difference."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
 import numpy
 import torch
 import triton.language as tl
+from triton.language.extra import libdevice
+from triton.language.extra.cuda import libdevice as cuda_libdevice
 from triton.runtime import interpreter
 
 _ARITHMETIC = ("binary_op", "unary_op", "ternary_op", "create_dot", "create_fma")
+_SHORT_NAMES = {"float16": "fp16", "float32": "fp32", "float64": "fp64"}
+_SHORT_NAMES |= {name: name for name in ("int32", "int64")}
+_AS_IN_TORCH = (
+    *("abs", "ceil", "floor", "trunc", "sqrt", "rsqrt", "pow", "hypot", "fmod", "copysign"),
+    *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma"),
+    *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
+    *(
+        "asinh",
+        "acosh",
+        "atanh",
+        "isnan",
+        "isinf",
+        "signbit",
+        "nextafter",
+        "add",
+        "sub",
+        "mul",
+        "div",
+    ),
+)
+_LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
+    **{name: getattr(torch, name) for name in _AS_IN_TORCH},
+    **dict.fromkeys(("rint", "nearbyint"), torch.round),
+    **dict.fromkeys(("finitef", "isfinited"), torch.isfinite),
+    "divide": torch.div,
+    "rcp": torch.reciprocal,
+    "fma": lambda a, b, c: a * b + c,
+    "llrint": lambda x: x.round().long(),
+}
 
 
 def _is_narrow(value: Any) -> bool:
@@ -71,3 +104,25 @@ def add_constants_on_the_left() -> None:
         return value if isinstance(value, tl.tensor) else object.__new__(kind)
 
     tl.constexpr.__new__ = staticmethod(new)
+
+
+def add_libdevice() -> None:
+    """Its functions would return None. Those that PyTorch has too are worked out by that."""
+    for name, stub in list(vars(libdevice).items()):
+        if inspect.isfunction(stub) and stub.__module__ == libdevice.__name__:
+            for home in (libdevice, cuda_libdevice):
+                function = functools.wraps(stub)(functools.partial(_call_libdevice, name))
+                setattr(home, name, function)
+
+
+def _call_libdevice(name: str, *given: Any, **_: Any) -> Any:
+    plain = name.removeprefix("fast_").removesuffix("f" if name.startswith("fast_") else "_rn")
+    compute = _LIBDEVICE.get(plain)
+    if compute is None:
+        raise NotImplementedError(f"a CPU server does not have libdevice.{name}. Use a GPU.")
+    handles = [_widened(interpreter.interpreter_semantic.to_tensor(each).handle) for each in given]
+    found = compute(*(torch.from_numpy(numpy.array(handle.data)) for handle in handles)).numpy()
+    dtype = tl.int1 if found.dtype == bool else tl.dtype(_SHORT_NAMES[found.dtype.name])
+    is_block = any(isinstance(each, tl.tensor) and each.type.is_block() for each in given)
+    kind = tl.block_type(dtype, list(found.shape)) if is_block else dtype
+    return tl.tensor(interpreter.TensorHandle(found, dtype), kind)

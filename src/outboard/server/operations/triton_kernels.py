@@ -52,6 +52,7 @@ def _load_triton(is_interpreted: bool) -> Any:
         from outboard.server.operations import interpreter
 
         interpreter.add_bfloat16()
+        interpreter.add_libdevice()
         interpreter.add_constants_on_the_left()
     triton.set_allocator(lambda size, *_: torch.empty(size, dtype=torch.int8, device="cuda"))
     return triton
@@ -162,8 +163,8 @@ class TritonKernels:
             lines.append(str(cause))
             cause = cause.__cause__
         said = "\n".join([*lines * (not self._is_interpreted), f"{type(cause).__name__}: {cause}"])
-        if isinstance(error, NotImplementedError):
-            return NotImplementedError(f"{source.name}: {error}")
+        if isinstance(cause, NotImplementedError):
+            return NotImplementedError(f"{source.name}: {cause}")
         file, line = _innermost_place(cause) or source.place
         return RuntimeError(f"{source.name}, at {file}:{line}: {said}")
 

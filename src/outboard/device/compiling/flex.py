@@ -32,7 +32,7 @@ class Flex:
 
     def describe(self, node: Node, refer: Callable[[Any], graphs.Value]) -> graphs.Flex:
         parts: Any = [None if a is None else describe_value(a, refer, "flex") for a in node.args]
-        return graphs.Flex(self.score, self.mask, self.options, *parts, self.wanted)
+        return graphs.Flex(self.score, self.mask, self.options, parts[0], parts[1], self.wanted)
 
 
 def mark(module: GraphModule) -> None:
@@ -55,8 +55,8 @@ def _mark(module: GraphModule, node: Node) -> None:
     arguments = (*given[:3], parts, scale, for_score, for_mask)
     describe_value(arguments, lambda _: graphs.Ref(0), "flex")
     wanted = tuple(each is not None for each in nodes.example_of(node)[3]) if is_backward else ()
-    functions = (_describe(getattr(module, each.target)) for each in (score, mask))
-    node.meta[nodes.FLEX] = Flex(*functions, dict(options), wanted), device
+    score, mask = (_describe(getattr(module, each.target)) for each in (score, mask))
+    node.meta[nodes.FLEX] = Flex(score, mask, dict(options), wanted), device
     node.args = arguments, given[5:7] if is_backward else None
 
 

@@ -159,11 +159,11 @@ class Describer:
             return made("triton.language:constexpr", value.value, refer=lambda value: None)
         if isinstance(value, enum.Enum):
             return self.describe(value.value)
-        if value is None or isinstance(value, bool | int | float | str):
-            plain = next(
-                (kind for kind in (bool, int, float, str) if isinstance(value, kind)), None
-            )
-            return kernels.Plain(plain and plain(value))
+        if value is None:
+            return kernels.Plain(None)
+        for kind in (bool, int, float, str):
+            if isinstance(value, kind):
+                return kernels.Plain(kind(value))
         if isinstance(value, tuple | list):
             items = tuple(self.describe(item, refer) for item in value)
             return kernels.Items(items, getattr(value, "_fields", None))

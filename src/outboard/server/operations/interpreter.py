@@ -19,19 +19,8 @@ _AS_IN_TORCH = (
     *("abs", "ceil", "floor", "trunc", "sqrt", "rsqrt", "pow", "hypot", "fmod", "copysign"),
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "erf", "erfc", "erfinv", "lgamma"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
-    *(
-        "asinh",
-        "acosh",
-        "atanh",
-        "isnan",
-        "isinf",
-        "signbit",
-        "nextafter",
-        "add",
-        "sub",
-        "mul",
-        "div",
-    ),
+    *("asinh", "acosh", "atanh", "isnan", "isinf", "signbit", "nextafter"),
+    *("add", "sub", "mul", "div"),
 )
 _LIBDEVICE: dict[str, Callable[..., torch.Tensor]] = {
     **{name: getattr(torch, name) for name in _AS_IN_TORCH},

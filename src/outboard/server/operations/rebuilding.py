@@ -36,7 +36,7 @@ def rebuild(
         if isinstance(node, graphs.Flex):
             if compile_flex is None:
                 raise ValueError("flex attention cannot be inside flex attention")
-            given = [
+            given: list[Any] = [
                 each and resolve_value(each, values, device)
                 for each in (node.arguments, node.gradients)
             ]

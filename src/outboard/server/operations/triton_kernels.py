@@ -245,9 +245,10 @@ class TritonKernels:
         found = pkgutil.resolve_name(name)
         if self._is_interpreted and triton.language.core.is_builtin(found):
             # The interpreter replaces these in their modules, and only while it runs.
+            own = found.__name__
             for home in (triton.language, triton.language.math):
-                if getattr(home, found.__name__, None) is found:
-                    return lambda *a, home=home, **k: getattr(home, found.__name__)(*a, **k)
+                if getattr(home, own, None) is found:
+                    return lambda *a, home=home, **k: getattr(home, own)(*a, **k)
         return found
 
     def _applied(self, make: Callable[..., Any], values: Sequence[kernels.Value]) -> Any:

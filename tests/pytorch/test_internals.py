@@ -23,7 +23,7 @@ IN_PLACE = {
     "diagnose/doctor/trials.py": {"_C", "_cuda_getArchFlags"},
     "startup/sitecustomize.py": {"_C", "_cuda_hasPrimaryContext"},
 }
-NOT_PYTORCHS = {"_exit", "_fields", "_getframe", "_Regexp", "_asdict", "_bench"}
+NOT_PYTORCHS = {"_exit", "_fields", "_getframe", "_Regexp", "_asdict", "_bench", "_init_handles"}
 
 
 def nodes_of(tree, *kinds):

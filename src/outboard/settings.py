@@ -97,6 +97,11 @@ SESSION_NOTES = Setting("OUTBOARD_SESSION_NOTES", str, "")  # See `runs/leftover
 OWN_SERVER = Setting[list[str]]("OUTBOARD_OWN_SERVER", shlex.split, [])  # Under --on-host: options.
 STATS = Setting("OUTBOARD_STATS", _flag, False)  # Whether `outboard run` has --stats.
 WATCH_FOLDER = Setting("OUTBOARD_WATCH", str, "")  # Where programs leave facts for `watch`.
+WATCH_RANKS = Setting(
+    "OUTBOARD_WATCH_RANKS", str, ""
+)  # A pause, and the folder for ranks' answers.
+JOB_SCRIPT = Setting("OUTBOARD_JOB_SCRIPT", str, "")  # A PBS job's seconds, and its script.
+RESTARTS = Setting("OUTBOARD_RESTARTS", str, "")  # How often a PBS job has been queued again.
 PROFILE = Setting("OUTBOARD_PROFILE", str, "")  # The steps and the folder of `outboard profile`.
 RUN_ID = Setting("OUTBOARD_RUN_ID", str, "")  # Tells one `outboard launch` from another.
 SHIM_FOLDER = Setting("OUTBOARD_SHIM", str, "")  # Where the loader's hook finds the libraries.

@@ -1,6 +1,8 @@
-"""Lengths of time and sizes, as people type and read them."""
+"""Lengths of time, sizes and lists of numbers, as people type and read them."""
 
+import itertools
 import re
+from collections.abc import Sequence
 
 from outboard.errors import BadSetting
 
@@ -53,3 +55,11 @@ def size_text(size_bytes: int | None) -> str:
     if size_bytes is None:
         return "n/a"
     return f"{size_bytes / 2**30:.1f} GiB" if size_bytes >= 1 << 30 else f"{size_bytes >> 20} MiB"
+
+
+def spans(numbers: Sequence[int]) -> str:
+    runs = (
+        [n for _, n in run]
+        for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])
+    )
+    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)

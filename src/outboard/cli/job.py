@@ -1,5 +1,6 @@
-"""`outboard job`: write, check and submit job scripts, and say why a job waits."""
+"""`outboard job`: write, check and submit job scripts, and say why a job waits or failed."""
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -8,17 +9,19 @@ from typing import Annotated
 import typer
 
 from outboard.cli import explain
-from outboard.cli.launch import GpusPerNode, Nodes
+from outboard.cli.launch import GpusPerNode, Nodes, Requeue
 from outboard.cli.output import AsJson, say, show, show_json
 from outboard.cli.programs import Program
 from outboard.errors import BadSetting, SchedulerFailed
 from outboard.explain.explanations import explain_text
 from outboard.schedulers import queue, sites
-from outboard.schedulers.checking import Mistake, check_script
+from outboard.schedulers.asking import scheduler_here
+from outboard.schedulers.checking import check_script
+from outboard.schedulers.findings import Review
 from outboard.schedulers.reading import read_script
 from outboard.schedulers.request import Request
-from outboard.schedulers.writing import write_script
-from outboard.units import parse_duration
+from outboard.schedulers.writing import cores_for_rank, write_script
+from outboard.units import parse_duration, parse_size
 
 job = typer.Typer(
     no_args_is_help=True,
@@ -50,6 +53,29 @@ def new(
     queue_name: Annotated[
         str | None, typer.Option("--queue", help="The queue, or partition.")
     ] = None,
+    ram: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Memory on each node, such as 64G.")
+    ] = None,
+    cpus: Annotated[
+        int | None,
+        typer.Option(min=1, max=4096, help="Cores for each rank, and not its GPU's share of them."),
+    ] = None,
+    gpu_type: Annotated[
+        str | None, typer.Option(metavar="NAME", help="As the site names it, such as a100.")
+    ] = None,
+    qos: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Slurm's quality of service.")
+    ] = None,
+    array: Annotated[
+        str | None, typer.Option(metavar="RANGE", help="Make an array of jobs, such as 0-9.")
+    ] = None,
+    requeue: Requeue = None,
+    directives: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--directive", metavar="TEXT", help="Add this line of options. Repeat it for more."
+        ),
+    ] = None,
     name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
     modules: Annotated[
         list[str] | None, typer.Option("--module", help="Load this too. Repeat it for more.")
@@ -74,7 +100,7 @@ def new(
         raise typer.BadParameter("give --conda or --venv, not both.")
     if program[0].endswith(".py") and not Path(program[0]).is_file():
         say(f"Warning: there is no {program[0]} in this folder, where the job will start.")
-    site = _site(site_name) or _site(queue.scheduler_here())
+    site = _site(site_name) or _site(scheduler_here())
     if site is None:
         raise typer.BadParameter(
             "no scheduler is here. Name the cluster's kind: --site slurm, pbs or derecho."
@@ -88,10 +114,20 @@ def new(
         parse_duration(time),
         account,
         queue_name,
+        parse_size(ram) if ram else None,
+        cpus,
+        gpu_type,
+        qos,
+        array,
+        requeue,
+        tuple(directives or ()),
     )
+    request = dataclasses.replace(request, cores_per_rank=cpus or cores_for_rank(site, request))
     data = os.fsencode(
         write_script(site, known_as, request, program, name, modules or (), conda, venv)
     )
+    if not request.cores_per_rank:
+        say("The nodes' size is not known here, so each rank gets one core. --cpus gives more.")
     if output is None:
         show(os.fsdecode(data).rstrip()) if sys.stdout.isatty() else sys.stdout.buffer.write(data)
         return
@@ -103,40 +139,42 @@ def new(
     say(f"Wrote {output}. Submit it with: outboard job submit {output}")
 
 
-def _render(file: Path, mistakes: list[Mistake]) -> str:
+def _render(file: Path, review: Review) -> str:
+    found = [("", each) for each in review.mistakes] + [("Note: ", each) for each in review.notes]
     return "\n".join(
-        f"{file}:{m.line or 1}: {m.problem} ({m.id})\n    {m.remedy}" for m in mistakes
+        f"{file}:{each.line or 1}: {kind}{each.problem} ({each.id})\n    {each.remedy}"
+        for kind, each in found
     )
 
 
 @job.command()
 def check(file: ScriptFile, site_name: SiteName = None, as_json: AsJson = False) -> None:
-    """Find the usual mistakes in a script, without running it. Exit with 1 if there are any."""
-    mistakes = check_script(read_script(file), _site(site_name))
+    """Find mistakes in a script, without running it. Exit with 1 if there are any."""
+    review = check_script(read_script(file), _site(site_name), file)
     if as_json:
-        show_json({"mistakes": mistakes})
+        show_json(review)
     else:
-        show(_render(file, mistakes) or "None of the usual mistakes is in it.")
-    raise typer.Exit(1 if mistakes else 0)
+        verdict = "" if review.mistakes else "None of the usual mistakes is in it."
+        show("\n".join(filter(None, (_render(file, review), verdict))))
+    raise typer.Exit(1 if review.mistakes else 0)
 
 
 @job.command()
 def submit(
     file: ScriptFile,
     site_name: SiteName = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Submit it even with a certain mistake.")
-    ] = False,
+    force: Annotated[bool, typer.Option("--force", help="Submit it even with a mistake.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Check a script, submit it, and print the job's id."""
     script = read_script(file)
-    if mistakes := check_script(script, _site(site_name)):
-        say(_render(file, mistakes))
-        if not force and any(mistake.is_certain for mistake in mistakes):
-            raise BadSetting("The job was not submitted.", "Correct it, or add --force.")
+    review = check_script(script, _site(site_name), file)
+    if text := _render(file, review):
+        say(text)
+    if review.mistakes and not force:
+        raise BadSetting("The job was not submitted.", "Correct it, or add --force.")
     try:
-        number = queue.submit(file, script.scheduler or queue.scheduler_here() or "slurm")
+        number = queue.submit(file, script.scheduler or scheduler_here() or "slurm")
     except SchedulerFailed as error:
         diagnosis = explain_text(str(error))
         say(explain.render(diagnosis) if diagnosis.cause else str(error))
@@ -147,25 +185,23 @@ def submit(
 
 @job.command()
 def why(number: Annotated[str, typer.Argument(metavar="JOBID")], as_json: AsJson = False) -> None:
-    """Say why a job is waiting, and what would start it sooner."""
+    """Say why a job waits and what would start it sooner, or why it failed."""
     status = queue.why(number.strip())
-    if as_json:
-        show_json(status)
-        return
-    start = (
-        status.expected_start and f"The scheduler expects it to start at {status.expected_start}."
-    )
+    show_json(status) if as_json else show(render_status(status))
+
+
+def render_status(status: queue.JobStatus) -> str:
     reason = f" ({status.reason})" if status.reason not in ("", "None") else ""
-    show(
-        "\n".join(
-            filter(
-                None,
-                (
-                    f"Job {status.job} is {status.state}{reason}.",
-                    status.meaning,
-                    start,
-                    status.remedy,
-                ),
-            )
+    lines = [f"Job {status.job} is {status.state}{reason}.", status.meaning]
+    if waiting := status.queue:
+        place = f" It is number {waiting.place}." if waiting.place else ""
+        lines.append(
+            f"In {waiting.name}, {waiting.running} job(s) run and {waiting.waiting} wait.{place}"
         )
-    )
+    if status.hours_left:
+        left = ", ".join(f"{hours:,g} {unit} hours" for unit, hours in status.hours_left.items())
+        lines.append(f"Your allocation has {left} left.")
+    if status.expected_start:
+        lines.append(f"The scheduler expects it to start at {status.expected_start}.")
+    advice = f"\n{explain.render(status.diagnosis)}" if status.diagnosis else status.remedy
+    return "\n".join(filter(None, [*lines, advice]))

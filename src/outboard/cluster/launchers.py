@@ -16,7 +16,6 @@ from outboard.schedulers import allocations
 
 Variables = Mapping[str, str]
 MAX_RANKS = 1 << 20
-_LAST_SLURM_STEP = 0xFFFFFFF0  # Higher numbers stand for a batch script, or an interactive shell.
 log = logging.getLogger("outboard")
 
 
@@ -124,11 +123,22 @@ def _number(variables: Variables, names: str) -> int | None:
 def _has_started_us(launcher: Launcher, variables: Variables) -> bool:
     if not any(variables.get(name) for name in launcher.rank.split()):
         return False
-    if launcher.name == "srun":
-        step = variables.get("SLURM_STEP_ID", variables.get("SLURM_STEPID", ""))
-        if not re.fullmatch(r"[0-9]{1,10}", step) or int(step) > _LAST_SLURM_STEP:
-            return False
+    if launcher.name == "srun" and (not allocations.is_in_step(variables) or _is_typed(variables)):
+        return False
     return not launcher.sign or bool(variables.get(launcher.sign))
+
+
+def _is_typed(variables: Variables) -> bool:
+    """Whether this was typed into `srun --pty bash`, whose other tasks run nothing.
+
+    The ranks of a step that is started there inherit SLURM_PTY_PORT, but their task is no shell.
+    """
+    if not variables.get("SLURM_PTY_PORT") or variables["SLURM_PROCID"] != "0":
+        return False
+    with contextlib.suppress(psutil.Error, KeyError, ValueError):
+        _, *arguments = psutil.Process(int(variables["SLURM_TASK_PID"])).cmdline()
+        return all(word.startswith("-") for word in arguments)
+    return True
 
 
 def find_launcher(variables: Variables) -> Launcher:

@@ -55,7 +55,10 @@ def init_distributed(
     backend = backend or ("nccl" if has_nccl else "gloo")
     gpu = _choose_gpu(place, local_rank, may_share="nccl" not in backend)
     if not _joined:
-        _joined = place, _meet(place, local_rank, gpu if "nccl" in backend else None, seconds)
+        _joined = (
+            place,
+            _meet(place, local_rank, backend, gpu if "nccl" in backend else None, seconds),
+        )
     _form_group(
         place, dist.PrefixStore(f"group/{next(_groups)}", _joined[1]), backend, gpu, seconds
     )
@@ -116,7 +119,7 @@ def _choose_gpu(place: Place, local_rank: int, may_share: bool) -> int | None:
     return index
 
 
-def _meet(place: Place, local_rank: int, gpu: int | None, seconds: float) -> Any:
+def _meet(place: Place, local_rank: int, backend: str, gpu: int | None, seconds: float) -> Any:
     site, variables = sites.find_site(os.environ), os.environ
     if site:
         _apply(site, place)
@@ -125,7 +128,7 @@ def _meet(place: Place, local_rank: int, gpu: int | None, seconds: float) -> Any
         store, peer, where = dist.HashStore(), "", {"MASTER_ADDR": master.LOOPBACK}
     else:
         uuid = None if gpu is None else str(torch.cuda.get_device_properties(gpu).uuid)
-        met = gather(place, site, uuid, seconds)
+        met = gather(place, site, uuid, seconds, backend.lower())
         store, peer = met.store, met.peer_address
         where = {"MASTER_ADDR": met.address, "MASTER_PORT": str(met.port)}
     is_local = not peer and place.local_size == place.size

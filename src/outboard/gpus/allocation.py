@@ -28,7 +28,7 @@ def named_by(mask: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
     named: list[Gpu] = []
     for entry in entries_of(mask):
         if entry.startswith("MIG-"):
-            return named + [gpu for gpu in gpus if gpu.is_mig][:1]
+            return named + [gpu for gpu in gpus if _holds(gpu, entry)][:1]
         fitting = [
             gpu
             for gpu in gpus
@@ -41,6 +41,12 @@ def named_by(mask: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
             return []
         named += fitting
     return named
+
+
+def _holds(gpu: Gpu, instance: str) -> bool:
+    """Before driver 470, an instance was named MIG-GPU-<uuid>/<number>/<number>."""
+    is_own = any(uuid.startswith(instance) for uuid in gpu.instances)
+    return is_own or instance.startswith(f"MIG-{gpu.uuid}/")
 
 
 def job_of(variables: Mapping[str, str]) -> dict[str, str]:

@@ -12,6 +12,9 @@ _MODES = {
     nvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
     nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
 }
+# By number, since older bindings lack their names.
+_RECOVERY_FIELD = 230
+_RECOVERIES = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a reset", 7: "a reboot"}
 
 
 def _tell(**record: Any) -> None:
@@ -26,6 +29,18 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
         if error.value in (nvml.NVML_ERROR_GPU_IS_LOST, nvml.NVML_ERROR_RESET_REQUIRED):
             raise
         return None
+
+
+def _instances(gpu: Any) -> list[str]:
+    places = range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0)
+    handles = (_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, place) for place in places)
+    return [uuid for each in handles if each and (uuid := _ask(nvml.nvmlDeviceGetUUID, each))]
+
+
+def _recovery(gpu: Any) -> str | None:
+    values = _ask(nvml.nvmlDeviceGetFieldValues, gpu, [_RECOVERY_FIELD])
+    is_known = values and values[0].nvmlReturn == nvml.NVML_SUCCESS
+    return _RECOVERIES.get(values[0].value.uiVal) if is_known else None
 
 
 def _describe(index: int) -> None:
@@ -55,6 +70,8 @@ def _describe(index: int) -> None:
             capability=capability and 10 * capability[0] + capability[1],
             mode=_MODES.get(_ask(nvml.nvmlDeviceGetComputeMode, gpu), "default"),
             is_mig=bool((_ask(nvml.nvmlDeviceGetMigMode, gpu) or [0])[0]),
+            instances=_instances(gpu),
+            recovery=_recovery(gpu),
             ecc_errors=_ask(nvml.nvmlDeviceGetTotalEccErrors, gpu, *since_boot),
             holders=list(holders.values()),
         )

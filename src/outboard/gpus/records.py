@@ -35,6 +35,7 @@ class Gpu(msgspec.Struct, frozen=True):
     holders: tuple[Holder, ...] = ()
     cause: str | None = None  # Why it does not work, as an id and in words.
     problem: str | None = None
+    instances: tuple[str, ...] = ()  # The UUIDs of its MIG instances.
 
     @property
     def works(self) -> bool:

@@ -49,7 +49,7 @@ def _is_loaded() -> bool:
 
 
 def read(seconds: float = SECONDS) -> Machine:
-    """Ask NVML alone. Only a GPU that does not answer, or has an ECC error, gets a cause."""
+    """Ask NVML alone. Only a GPU that does not answer, or reports a fault, gets a cause."""
     (outcome,) = children.run([children.script(_NVML)], seconds)
     if not outcome.records:
         if outcome.exit_code is None:
@@ -78,11 +78,14 @@ def _gpu(index: int, answer: dict[str, Any] | None, seconds: float) -> Gpu:
         cause = _NVML_CAUSES.get(answer["error"], "gpu-fell-off-bus")
         return Gpu(index).with_problem(cause, f"NVML says: {answer['text']}")
     answer["holders"] = tuple(holders.identify(*fields) for fields in answer["holders"])
+    answer["instances"], recovery = tuple(answer["instances"]), answer.pop("recovery")
     gpu = Gpu(**answer)
     if gpu.ecc_errors:
         return gpu.with_problem(
             "gpu-ecc-error", f"{gpu.ecc_errors} uncorrected ECC error(s) since boot"
         )
+    if recovery:
+        return gpu.with_problem("gpu-unresponsive", f"its driver asks for {recovery}")
     return gpu
 
 

@@ -22,14 +22,15 @@ def run_program(
     say: Callable[[str], None],
     outputs: tuple[int | None, int | None] = (None, None),
     on_start: Callable[[int], None] = lambda pid: None,
-    on_signal: Callable[[int], None] = lambda number: None,
+    on_signal: Callable[[int, int], bool] = lambda pid, number: False,
     before_exec: Callable[[int], object] | None = None,
     stdin: int | None = None,
 ) -> int:
     """Return the exit code as a shell gives it. Each signal reaches the program once.
 
     Threads that `on_start` starts take no signals. `before_exec` gets the child's id, and the
-    program starts only once that call has returned.
+    program starts only once that call has returned. `on_signal` returns True for a signal that it
+    has passed on itself.
     """
     # At a terminal the program shares our process group, so that it can read the keyboard and
     # gets Ctrl-C directly. Elsewhere it has its own, or a signal to the group would come twice.
@@ -70,16 +71,15 @@ def run_program(
     on_start(child.pid)
     while child.poll() is None:
         number, is_from_process = _next_signal(watched)
-        if number == signal.SIGCHLD:
+        if number == signal.SIGCHLD or on_signal(child.pid, number):
             continue
-        on_signal(number)
         with contextlib.suppress(ProcessLookupError):
             if not at_terminal:
                 os.killpg(child.pid, number)
             elif is_from_process or number not in _FROM_KEYS:
                 child.send_signal(number)
     for number in signal.sigpending() & _PASSED_ON:  # These were meant for the ended program.
-        on_signal(signal.sigwait({number}))
+        on_signal(child.pid, signal.sigwait({number}))
     signal.pthread_sigmask(signal.SIG_SETMASK, before)
     return child.returncode if child.returncode >= 0 else 128 - child.returncode
 

@@ -15,6 +15,7 @@ from outboard.process import children
 MAX_HOSTS = 100_000
 MAX_LIST_BYTES = 16 << 20
 _COMMAND_SECONDS = 20
+_LAST_SLURM_STEP = 0xFFFFFFF0  # Higher numbers stand for a batch script, or an interactive shell.
 _JOB_IDS = {"slurm": "SLURM_JOB_ID", "pbs": "PBS_JOBID", "lsf": "LSB_JOBID", "flux": "FLUX_JOB_ID"}
 
 
@@ -88,8 +89,10 @@ def find_allocation(variables: Mapping[str, str]) -> Allocation:
     if variables.get("PBS_NODEFILE") or variables.get("PBS_JOBID"):
         lines = _lines_of(variables.get("PBS_NODEFILE"))
         return Allocation("pbs", tuple(dict.fromkeys(lines)), len(lines))
-    if variables.get("LSB_DJOB_RANKFILE"):  # Its first line is the node that only launches.
-        lines = _lines_of(variables["LSB_DJOB_RANKFILE"])[1:]
+    if variables.get("LSB_DJOB_RANKFILE"):
+        lines = _lines_of(variables["LSB_DJOB_RANKFILE"])
+        if variables.keys() & {"JSM_NAMESPACE_RANK", "CSM_ALLOCATION_ID"}:
+            del lines[:1]  # With jsrun, this node only launches.
         return Allocation("lsf", tuple(dict.fromkeys(lines)), len(lines))
     return Allocation("slurm" if variables.get("SLURM_JOB_ID") else None)
 
@@ -103,3 +106,9 @@ def address_of(host: str, job: Allocation) -> str:
             if found := re.search(r"NodeAddr=(\S+)", _output_of("scontrol", "show", "node", host)):
                 return found[1]
     return host
+
+
+def is_in_step(variables: Mapping[str, str]) -> bool:
+    """Whether srun started this process, and not sbatch or salloc."""
+    step = variables.get("SLURM_STEP_ID", variables.get("SLURM_STEPID", ""))
+    return bool(re.fullmatch(r"[0-9]{1,10}", step)) and int(step) <= _LAST_SLURM_STEP

@@ -1,87 +1,16 @@
-"""Talk to the scheduler: submit a script, and ask why a job waits."""
+"""Talk to the scheduler: submit a script, and ask what has become of a job."""
 
 import re
-import shutil
 from pathlib import Path
 
 import msgspec
 
 from outboard.errors import BadSetting, SchedulerFailed
-from outboard.process import children
+from outboard.explain.explanations import Explanation
+from outboard.schedulers import endings, pbs, slurm
+from outboard.schedulers.asking import ask, ask_briefly, scheduler_here
+from outboard.schedulers.reasons import meaning_of
 
-SECONDS = 60
-_SMALLER = "Ask for less time or fewer nodes: a small, short job fits into gaps between others."
-_RESUBMIT = "Cancel it, and submit it again within the limits. `outboard job check` shows them."
-_WAIT_FOR_OWN = "The job starts when some of those jobs end. Cancel any that you no longer need."
-# The first pattern that the scheduler's reason has: what it means, and what would help.
-_REASONS = (
-    (
-        r"Can Never Run|BadConstraints|PartitionConfig|Partition(Node|Time)Limit|PerJob"
-        r"|WallDuration|QOSMin|Invalid(Account|QOS)|NotAllowed",
-        "It can never start as it is: it asks for something that the queue does not allow or have.",
-        _RESUBMIT,
-    ),
-    (
-        r"DependencyNeverSatisfied",
-        "It can never start: a job that it depends on has failed.",
-        "Cancel it, and submit it again once that job has succeeded.",
-    ),
-    (
-        r"(?i)depend",
-        "It waits for another job that it depends on.",
-        "Let that job end, or submit this one without the dependency.",
-    ),
-    (r"JobHeldUser", "You have put it on hold.", "Release it: `scontrol release {id}`."),
-    (
-        r"JobHeldAdmin|requeued held|too many failed attempts",
-        "It is on hold, by an administrator or after failing to start.",
-        "Ask the site's support.",
-    ),
-    (
-        r"(?i)^held|job held",
-        "It is on hold.",
-        "Release it with `qrls {id}`. If that is refused, ask the site's support.",
-    ),
-    (
-        r"BeginTime|^waiting$",
-        "It was told not to start before a set time.",
-        "Submit it again without that time.",
-    ),
-    (
-        r"(Assoc|QOS)\w*(Minutes|Mins)\b|(?i:insufficient (funds|allocation|balance))",
-        "Your account has too few hours left for it.",
-        "Ask for less time, or for more hours on the account.",
-    ),
-    (
-        r"^Assoc|^QOS|Max\w+PerAccount|ArrayTaskLimit|(?i:reached .*limit|limit .*reached"
-        r"|would exceed|max_run)",
-        "You, or your group, already run as much as a limit allows.",
-        _WAIT_FOR_OWN,
-    ),
-    (
-        r"(?i)maintenance|reservation|dedicated time",
-        "Its nodes are reserved, often for maintenance, before it could end.",
-        "Ask for a time that ends before the reservation starts.",
-    ),
-    (
-        r"ReqNodeNotAvail|Nodes required|NodeDown|Partition(Down|Inactive)|(?i:queue not started"
-        r"|offline)",
-        "Nodes that it needs are down, drained or reserved.",
-        "Name no particular nodes, ask for less time, or use another queue.",
-    ),
-    (
-        r"Priority|(?i:top job|starving|strict (fifo|ordering))",
-        "Jobs of higher priority are ahead of it.",
-        _SMALLER,
-    ),
-    (
-        r"Resources|Licenses|(?i:insufficient amount|not enough (free|total)"
-        r"|no available resources|placement set)",
-        "It waits for enough nodes or GPUs to come free.",
-        _SMALLER,
-    ),
-    (r"^(None)?$", "The scheduler has not looked at it yet.", "Ask again in a minute."),
-)
 _PBS_STATES = {
     "Q": "queued",
     "H": "held",
@@ -95,6 +24,17 @@ _PBS_STATES = {
     "X": "finished",
     "S": "suspended",
 }
+_SLURM_LIVE = (
+    *("running", "configuring", "completing", "resizing", "signaling"),
+    *("stage_out", "stopped", "suspended"),
+)
+
+
+class Queue(msgspec.Struct, frozen=True):
+    name: str
+    running: int
+    waiting: int
+    place: int | None  # From 1, among those that wait.
 
 
 class JobStatus(msgspec.Struct, frozen=True):
@@ -104,39 +44,16 @@ class JobStatus(msgspec.Struct, frozen=True):
     meaning: str
     remedy: str | None = None
     expected_start: str | None = None
-
-
-def scheduler_here() -> str | None:
-    """Slurm comes with a qsub of its own, so it is looked for first."""
-    return next(
-        (
-            name
-            for name, program in (("slurm", "squeue"), ("pbs", "qstat"))
-            if shutil.which(program)
-        ),
-        None,
-    )
-
-
-def _ask(*command: str) -> str:
-    if not shutil.which(command[0]):
-        raise SchedulerFailed(
-            f"There is no {command[0]} here.", "Run this on the cluster's login node."
-        )
-    outcome = children.run_one(command, SECONDS)
-    if outcome.exit_code is None:
-        raise SchedulerFailed(
-            f"{command[0]} gave no answer in {SECONDS} s.",
-            "Look at the queue before you try again.",
-        )
-    if outcome.exit_code != 0:
-        raise SchedulerFailed(f"{command[0]} refused: {outcome.output.strip()[-1000:]}")
-    return outcome.output
+    restarts: int | None = None
+    queue: Queue | None = None
+    hours_left: dict[str, float] | None = None  # Of the user's allocation, by what it counts.
+    exit_code: int | None = None
+    diagnosis: Explanation | None = None
 
 
 def submit(path: Path, scheduler: str) -> str:
     command = ("sbatch", "--parsable") if scheduler == "slurm" else ("qsub",)
-    said = _ask(*command, str(path.absolute()))
+    said = ask(*command, str(path.absolute()))
     if not (found := re.search(r"(?m)^(\d+(?:\[\])?(?:\.[\w.-]+)?)(;\S+)?\s*$", said)):
         raise SchedulerFailed(
             f"{command[0]} named no job: {said.strip()[-1000:]}",
@@ -155,34 +72,80 @@ def why(job: str) -> JobStatus:
         raise SchedulerFailed(
             "There is no squeue or qstat here.", "Run this on the cluster's login node."
         )
-    state, reason, start = _from_slurm(job) if scheduler == "slurm" else _from_pbs(job)
-    if state not in ("pending", "queued", "held", "waiting"):
-        return JobStatus(job, state, reason, f"It is not waiting: it is {state}.")
-    words = reason or ("" if state in ("pending", "queued") else state)
-    for pattern, meaning, remedy in _REASONS:
-        if re.search(pattern, words):
-            return JobStatus(job, state, reason, meaning, remedy.format(id=job), start)
-    return JobStatus(job, state, reason, f"The scheduler says: {reason}.", None, start)
+    return _from_slurm(job) if scheduler == "slurm" else _from_pbs(job)
 
 
-def _from_slurm(job: str) -> tuple[str, str, str | None]:
-    found = re.search(
-        r"(?m)^([A-Z_]+)\|(.*)\|(.*)$",
-        _ask("squeue", "-h", "-t", "all", "-j", job, "-o", "%T|%r|%S"),
+def _not_waiting(job: str, state: str, reason: str) -> JobStatus:
+    return JobStatus(job, state, reason, f"It is not waiting: it is {state}.")
+
+
+def _ended(job: str, reason: str, ending: endings.Ending) -> JobStatus:
+    meaning, diagnosis = endings.explain(ending)
+    status = JobStatus(job, ending.state, reason, meaning, next(iter(diagnosis.remedies), None))
+    return msgspec.structs.replace(
+        status,
+        restarts=ending.restarts,
+        exit_code=ending.exit_code,
+        diagnosis=diagnosis if diagnosis.cause or diagnosis.line else None,
     )
-    if not found:
+
+
+def _from_slurm(job: str) -> JobStatus:
+    listed = ask_briefly("squeue", "-h", "-t", "all", "-j", job, "-o", "%T|%r|%S")
+    rows = [(s.lower(), *rest) for s, *rest in re.findall(r"(?m)^([A-Z_]+)\|(.*)\|(.*)$", listed)]
+    fields = slurm.job_fields(job)
+    waiting = [row for row in rows if row[0] == "pending" or row[0].startswith("requeue")]
+    if not waiting:
+        if live := [row for row in rows if row[0] in _SLURM_LIVE]:
+            return _not_waiting(job, *live[0][:2])
+        if ending := endings.in_slurm(job, fields):
+            return _ended(job, rows[0][1] if rows else "", ending)
+        if rows:
+            return _not_waiting(job, *rows[0][:2])
+        ask("squeue", "-h", "--me")  # Raises if Slurm is only out of reach.
         raise SchedulerFailed(
-            f"Job {job} is not in the queue.", f"`sacct -j {job}` shows how it ended."
+            f"Job {job} is not in the queue, and Slurm has no record of it.",
+            "Check the number. If you have its log, give that to `outboard explain`.",
         )
-    return found[1].lower(), found[2], None if found[3] == "N/A" else found[3]
+    state, reason, start = waiting[0]
+    meaning, remedy = meaning_of(reason, job)
+    restarts = int(fields["Restarts"]) if fields.get("Restarts", "").isdecimal() else None
+    if restarts and reason in ("BeginTime", "None"):
+        meaning, remedy = "Slurm lets such a job pause for about two minutes.", None
+    if restarts:
+        meaning = f"It has run, was preempted or stopped, and is queued again. {meaning}"
+    user = fields.get("UserId", "").partition("(")[0]
+    hours = slurm.hours_left(fields["Account"], user, fields["QOS"]) if "QOS" in fields else {}
+    queue = _slurm_queue(job, fields["Partition"]) if "Partition" in fields else None
+    expected = None if start == "N/A" else start
+    return JobStatus(job, state, reason, meaning, remedy, expected, restarts, queue, hours or None)
 
 
-def _from_pbs(job: str) -> tuple[str, str, str | None]:
-    """Read qstat's text. Its JSON can be invalid, and Torque has none."""
-    text = re.sub(r"\r?\n\t", "", _ask("qstat", "-f", job))  # qstat wraps long values.
-    fields = dict(re.findall(r"(?m)^ +([\w.]+) = (.*?)\s*$", text))
+def _slurm_queue(job: str, partition: str) -> Queue | None:
+    listed = ask_briefly("squeue", "-h", "-p", partition, "-t", "PD,R", "-S", "-p,i", "-o", "%t %i")
+    rows = re.findall(r"(?m)^(PD|R) (\S+)$", listed)
+    waiting = [name for state, name in rows if state == "PD"]
+    is_it = [name == job or name.startswith(f"{job.partition('_')[0]}_[") for name in waiting]
+    place = is_it.index(True) + 1 if any(is_it) else None
+    return Queue(partition, len(rows) - len(waiting), len(waiting), place) if rows else None
+
+
+def _from_pbs(job: str) -> JobStatus:
+    # Only -x shows a job that has ended. To Torque it means XML, so it is not tried first.
+    fields = pbs.fields_in(ask_briefly("qstat", "-f", job) or ask("qstat", "-x", "-f", job))
     state = _PBS_STATES.get(fields.get("job_state", ""), "in an unknown state")
-    reason = (
-        "dependency" if state == "held" and fields.get("depend") else str(fields.get("comment", ""))
-    )
-    return state, reason, fields.get("estimated.start_time")
+    reason = "dependency" if state == "held" and fields.get("depend") else fields.get("comment", "")
+    if state == "finished":
+        return _ended(job, reason, endings.in_pbs(job, fields))
+    if state not in ("queued", "held", "waiting"):
+        return _not_waiting(job, state, reason)
+    meaning, remedy = meaning_of(reason or ("" if state == "queued" else state), job)
+    restarts = int(fields["run_count"]) if fields.get("run_count", "").isdecimal() else None
+    if restarts:
+        meaning = f"It has run, was preempted or stopped, and is queued again. {meaning}"
+    name, queue = fields.get("queue", ""), None
+    counts = dict(re.findall(r"(\w+):(\d{1,9})", pbs.queues().get(name, {}).get("state_count", "")))
+    if counts:
+        queue = Queue(name, int(counts.get("Running", 0)), int(counts.get("Queued", 0)), None)
+    start = fields.get("estimated.start_time")
+    return JobStatus(job, state, reason, meaning, remedy, start, restarts, queue)

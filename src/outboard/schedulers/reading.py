@@ -7,11 +7,13 @@ from pathlib import Path
 import webencodings
 
 from outboard.errors import BadSetting
+from outboard.schedulers import pbs, slurm
 from outboard.schedulers.request import Request
 
 MAX_SCRIPT_BYTES = 1 << 20
 MAX_COMMAND_CHARS = 8000  # No more of one command is looked at.
 _DIRECTIVE = re.compile(r"#(PBS|SBATCH)\s+(.*)")
+_COMMENT = re.compile(r"""("[^"]*"|'[^']*')|(?:^|\s)#.*""")
 _SLURM_SHORT = {
     "N": "nodes",
     "n": "ntasks",
@@ -19,6 +21,9 @@ _SLURM_SHORT = {
     "A": "account",
     "p": "partition",
     "G": "gpus",
+    "o": "output",
+    "e": "error",
+    "D": "chdir",
 }
 
 
@@ -27,6 +32,7 @@ class Script:
     data: bytes
     scheduler: str | None = None
     options: dict[str, tuple[int, str]] = field(default_factory=dict)  # Each one's line and value.
+    directives: list[tuple[int, str]] = field(default_factory=list)
     late: list[int] = field(default_factory=list)  # Lines of directives that are ignored.
     commands: list[tuple[int, str]] = field(default_factory=list)
 
@@ -37,10 +43,20 @@ class Script:
         found = re.fullmatch(r"(?:[\w.-]+:)*(\d{1,7})", self.text(*names) or "")
         return int(found[1]) if found else None
 
+    def first(self, pattern: str) -> int | None:
+        """Return the line of the first command that has this, and is no mere message."""
+        message = re.compile(r"(echo|printf|which) [^;&|]*$")
+        lines = (
+            n for n, text in self.commands if re.search(pattern, text) and not message.match(text)
+        )
+        return next(lines, None)
+
     @property
     def request(self) -> Request:
         nodes = self.number("nodes", "select")
         gpus = self.number("gpus-per-node", "ngpus", "gres-gpu")
+        if self.scheduler == "pbs" and "pack" in (self.text("place") or ""):  # All on one node.
+            nodes, gpus = 1, gpus and gpus * (nodes or 1)
         if gpus is None and (total := self.number("gpus")):
             gpus = total if self.scheduler == "pbs" else total // (nodes or 1)
         if gpus is None and (each := self.number("gpus-per-task")):
@@ -53,19 +69,8 @@ class Script:
         )
 
     def _seconds(self) -> int | None:
-        found = re.fullmatch(
-            r"(?:(\d{1,4})-)?(\d{1,9}(?::\d{1,9}){0,2})", self.text("time", "walltime") or ""
-        )
-        if not found:
-            return None
-        parts = list(map(int, found[2].split(":")))
-        if found[1]:  # Days, and then hours first.
-            parts += [0] * (3 - len(parts))
-        elif len(parts) == 1 and self.scheduler == "slurm":  # Minutes.
-            parts.append(0)
-        return int(found[1] or 0) * 86400 + sum(
-            n * 60**place for place, n in enumerate(parts[::-1])
-        )
+        read = pbs.seconds_of if self.scheduler == "pbs" else slurm.seconds_of
+        return read(self.text("time", "walltime") or "")
 
 
 def read_script(path: Path) -> Script:
@@ -79,39 +84,54 @@ def read_script(path: Path) -> Script:
     if len(data) > MAX_SCRIPT_BYTES:
         raise BadSetting(f"{path} is over {MAX_SCRIPT_BYTES >> 20} MB.", "Name the job's script.")
     text, _ = webencodings.decode(data, "utf-8")
-    script, is_continued = Script(data), False
+    script, is_continued, text_end = Script(data), False, ""
     for number, line in enumerate(re.split(r"\r\n?|\n", text), 1):
         line = line[:MAX_COMMAND_CHARS]
-        if directive := _DIRECTIVE.match(line.lstrip()):
-            script.scheduler = script.scheduler or ("pbs" if directive[1] == "PBS" else "slurm")
-            if script.commands or (line[0] != "#" and script.scheduler == "slurm"):
+        if text_end:  # A here-document may hold another script, or a program.
+            text_end = "" if line.strip() == text_end else text_end
+        elif directive := _DIRECTIVE.match(line.lstrip()):
+            scheduler = "pbs" if directive[1] == "PBS" else "slurm"
+            script.scheduler = script.scheduler or scheduler
+            if scheduler != script.scheduler:
+                continue
+            script.directives.append((number, line))
+            if script.commands or (line[0] != "#" and scheduler == "slurm"):
                 script.late.append(number)
-            script.options |= {
-                name: (number, value) for name, value in _options(*directive.groups())
-            }
-        elif command := re.sub(r"(^|\s)#.*", "", line).strip():
+            else:
+                found = _options(*directive.groups())
+                script.options |= {name: (number, value) for name, value in found}
+        elif command := _COMMENT.sub(r"\1", line).strip(" \t"):
             if is_continued:
                 number, start = script.commands.pop()
                 command = f"{start} {command}"[-MAX_COMMAND_CHARS:]
-            is_continued = command.endswith("\\")
+            if here := re.search(r"(?<![<(])<<-? *[\"'\\]?([A-Za-z_]\w*)", command):
+                text_end = here[1]
+            is_continued = command.endswith("\\") or _has_open_quote(command)
             script.commands.append((number, command.removesuffix("\\")))
     script.commands = _with_numbers(script.commands)
     return script
 
 
+def _has_open_quote(command: str) -> bool:
+    closed = r"""\\.|"(?:\\.|[^"\\])*+"|'[^']*+'|[^\\"']++"""
+    return len(command) < MAX_COMMAND_CHARS and not re.fullmatch(f"(?:{closed})*+", command)
+
+
 def _options(kind: str, text: str) -> list[tuple[str, str]]:
     text = re.sub(r"\s#.*|[\"']", "", text)
     if kind == "PBS":
-        found = re.findall(r"(?<!\S)-([Aq])\s*(\S+)", text)
+        found = re.findall(r"(?<!\S)-([Aqoe])\s*(\S+)", text)
         for resources in re.findall(r"(?<!\S)-l\s*(\S+)", text):
-            found += re.findall(r"(\w+)=((?<=walltime=)[\d:]+|[^:,+]+)", resources)
+            found += re.findall(
+                r"(\w+)=((?<=walltime=)[\d:]+|(?<=place=)[\w:]+|[^:,+]+)", resources
+            )
             if "+" in resources or re.search(r"select=\D", resources):  # Chunks of several shapes.
                 found = [pair for pair in found if pair[0] not in ("select", "ngpus", "mpiprocs")]
         return found
     found = re.findall(r"(?<!\S)--([\w-]+)(?:=|\s+(?!-))(\S+)", text)
     found += [
         (_SLURM_SHORT[letter], value)
-        for letter, value in re.findall(r"(?<!\S)-([NntApG])\s*(\S+)", text)
+        for letter, value in re.findall(r"(?<!\S)-([NntApGoeD])\s*(\S+)", text)
     ]
     gres = (re.search(r"(?:^|,)gpu(:[^,]+)?", value) for name, value in found if name == "gres")
     return found + [("gres-gpu", (gpu[1] or ":1")[1:]) for gpu in gres if gpu]

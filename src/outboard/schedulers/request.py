@@ -15,6 +15,18 @@ class Request:
     seconds: int | None = None
     account: str | None = None
     queue: str | None = None
+    ram_bytes: int | None = None  # On each node.
+    cores_per_rank: int | None = None
+    gpu_type: str | None = None
+    qos: str | None = None
+    array: str | None = None
+    requeues: int | None = None
+    directives: tuple[str, ...] = ()  # Further ones, as the scheduler takes them.
+
+
+def warning_seconds(limit_seconds: int | None) -> int:
+    """How long before a job's end its ranks are told to save."""
+    return min(120, (limit_seconds or 240) // 2)
 
 
 def objections(request: Request, site: Site) -> Iterator[str]:

@@ -9,7 +9,9 @@ from pathlib import Path
 
 from outboard import settings
 from outboard.errors import BadSetting
-from outboard.schedulers.request import Request, objections
+from outboard.schedulers import pbs, slurm
+from outboard.schedulers.asking import scheduler_here
+from outboard.schedulers.request import Request, objections, warning_seconds
 from outboard.schedulers.sites import Site
 
 _MODULE_SETUP = """\
@@ -30,30 +32,87 @@ def _word(what: str, text: str) -> str:
     return text
 
 
+def _array(text: str, scheduler: str) -> str:
+    span = r"\d{1,7}-\d{1,7}(:\d{1,7})?"
+    each = rf"({span}|\d{{1,7}})"
+    form = rf"{each}(,{each}){{0,999}}" if scheduler == "slurm" else span
+    if not re.fullmatch(rf"{form}(%\d{{1,7}})?", text := text.replace(" ", "")):
+        raise BadSetting(
+            f"{text[:60]!r} is not an array's range.", "Write 0-9, or 0-99%10 for ten at a time."
+        )
+    return text
+
+
+def _further(text: str) -> str:
+    text = re.sub(r"^#(SBATCH|PBS) +", "", text.strip())
+    if not re.fullmatch(r"-[ -~]{1,1000}", text):
+        raise BadSetting(
+            f"{text[:60]!r} is not a directive.",
+            "Give one line of options, such as --directive=--constraint=a100.",
+        )
+    return text
+
+
+def cores_for_rank(site: Site, request: Request) -> int | None:
+    """Return a GPU's share of the cores, on the smallest of the nodes that the job could get."""
+    gpus, queue = request.gpus_per_node or 1, request.queue or site.queue
+    if site.cores_per_node:
+        return max(site.cores_per_node // (site.gpus_per_node or gpus), 1)
+    if scheduler_here() != site.scheduler:
+        return None
+    if site.scheduler == "pbs":
+        nodes = [kind for kind in pbs.nodes() if kind.queue in (None, queue)]
+    else:
+        names = queue.split(",") if queue else []
+        chosen = (p for p in slurm.partitions() if p.name in names or (p.is_default and not names))
+        nodes = [kind for partition in chosen for kind in partition.nodes]
+    shares = [
+        max(kind.cores // sum(kind.gpus.values()), 1)
+        for kind in nodes
+        if sum(n for name, n in kind.gpus.items() if request.gpu_type in (None, name)) >= gpus
+    ]
+    return min(shares, default=None)
+
+
 def _directives(site: Site, request: Request, name: str) -> list[str]:
     nodes, gpus, seconds = request.nodes or 1, request.gpus_per_node or 1, request.seconds or 3600
     time = f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
     named = {"job name": name, "account": request.account, "queue": request.queue or site.queue}
-    values = [text and _word(what, text) for what, text in named.items()]
-    cores = site.cores_per_node and max(
-        site.cores_per_node * gpus // (site.gpus_per_node or gpus), gpus
-    )
+    named |= {"GPU type": request.gpu_type, "QOS": request.qos}
+    name, account, queue, gpu_type, qos = (_word(k, v) if v else "" for k, v in named.items())
+    megabytes = request.ram_bytes and -(-request.ram_bytes >> 20)
+    array = request.array and _array(request.array, site.scheduler)
     if site.scheduler == "pbs":
-        given = [
-            f"{flag} {value}"
-            for flag, value in zip(("-N", "-A", "-q"), values, strict=True)
-            if value
-        ]
-        select = f"-l select={nodes}:ncpus={cores or gpus}:mpiprocs={gpus}:ngpus={gpus}"
-        return [f"#PBS {line}" for line in (*given, f"-l walltime={time}", select, "-j oe")]
-    options = dict(zip(("job-name", "account", "partition"), values, strict=True)) | {
-        "time": time,
-        "nodes": nodes,
-        "ntasks-per-node": gpus,
-        "gpus-per-node": gpus,
-        "cpus-per-task": cores and cores // gpus,
+        if qos or (array and request.requeues is not None):
+            raise BadSetting(
+                "PBS has no QOS." if qos else "PBS cannot queue one job of an array again.",
+                "Give the site's own resource with --directive." if qos else "Drop one of the two.",
+            )
+        chunk = {"ncpus": gpus * (request.cores_per_rank or 1), "mpiprocs": gpus, "ngpus": gpus}
+        chunks = [f"{key}={value}" for key, value in chunk.items()]
+        chunks += [f"mem={megabytes}mb"] * bool(megabytes) + [f"gpu_type={gpu_type}"] * bool(
+            gpu_type
+        )
+        flags = {"-N": name, "-A": account, "-q": queue, "-J": array}
+        lines = [f"{flag} {value}" for flag, value in flags.items() if value]
+        lines += [f"-l walltime={time}", f"-l select={nodes}:{':'.join(chunks)}"]
+        lines += ["-l place=scatter", "-j oe"]  # Or two chunks may share a node.
+        lines += ["-r y"] * bool(array)
+        return [f"#PBS {line}" for line in (*lines, *map(_further, request.directives))]
+    options = {
+        "job-name": name, "account": account, "partition": queue, "qos": qos, "time": time,
+        "nodes": nodes, "ntasks-per-node": gpus,
+        "gpus-per-node": f"{gpu_type}:{gpus}" if gpu_type else gpus,
+        "cpus-per-task": request.cores_per_rank,
+        "mem": megabytes and f"{megabytes}M",
+        "array": array,
+        "open-mode": "append",  # Or a job that is preempted erases its log when it runs again.
     }
-    return [f"#SBATCH --{option}={value}" for option, value in options.items() if value]
+    lines = [f"--{option}={value}" for option, value in options.items() if value]
+    if request.requeues is not None:
+        lines += [f"--signal=B:USR1@{warning_seconds(seconds)}"]
+        lines += ["--requeue" if request.requeues else "--no-requeue"]
+    return [f"#SBATCH {line}" for line in (*lines, *map(_further, request.directives))]
 
 
 def _activation(conda: str | None, venv: Path | None) -> list[str]:
@@ -99,13 +158,22 @@ def write_script(
         "--gpus-per-node",
         str(request.gpus_per_node or 1),
     ]
+    exported = [f"export {settings.SITE.name}={shlex.quote(site_name)}"]
+    if request.requeues is not None:
+        launch += ["--requeue", str(request.requeues)]
+    if request.requeues is not None and site.scheduler == "pbs":
+        exported.append(f'export {settings.JOB_SCRIPT.name}="{request.seconds or 3600} $script"')
     paragraphs = [
         [
             "#!/bin/bash -l",
             *_directives(site, request, name),
             "# shellcheck disable=SC1090,SC1091,SC2016",
         ],
-        [_MODULE_SETUP],
+        [
+            "trap '' USR1 USR2  # A warning is for the ranks, and must not end this shell.",
+            *['script=$(realpath "$0")'] * (len(exported) > 1),
+            _MODULE_SETUP,
+        ],
         [
             "set -eo pipefail",
             *loading,
@@ -115,7 +183,7 @@ def write_script(
         ],
         [
             f"cd {shlex.quote(os.getcwd())}",
-            f"export {settings.SITE.name}={shlex.quote(site_name)}",
+            *exported,
             f"exec python -m outboard launch {shlex.join([*launch, '--', *program])}",
         ],
     ]

@@ -27,14 +27,29 @@ def _profile() -> None:
     importlib.import_module("outboard.diagnose.profile.capture").install()
 
 
-def _offer_stack() -> None:
+def _offer_stack() -> "int | None":
     import faulthandler
     import signal
 
     with contextlib.suppress(OSError, KeyError):
         path = os.path.join(os.environ["OUTBOARD_WATCH"], f"{os.getpid()}.stack")
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_APPEND, 0o600)
         faulthandler.register(signal.SIGURG, descriptor)
+        return descriptor
+    return None
+
+
+def _offer_rank(dumps: "int | None") -> None:
+    pause, _, folder = os.environ.get("OUTBOARD_WATCH_RANKS", "").partition(" ")
+    with contextlib.suppress(Exception):  # An old Python, or a node with no /tmp, runs without.
+        importlib.import_module("outboard_rank").offer(folder, float(pause), dumps)
+
+
+def _note_mask() -> None:
+    with contextlib.suppress(OSError, KeyError):
+        mask, folder = os.environ["CUDA_VISIBLE_DEVICES"], os.environ["OUTBOARD_WATCH"]
+        with open(os.path.join(folder, f"{os.getpid()}.mask"), "w") as file:
+            file.write(mask[:4096])
 
 
 def _note_count(count: object, kind: str) -> None:
@@ -72,9 +87,10 @@ if os.environ.get("OUTBOARD_CUDA_ALIAS", "0") != "0":
 if os.environ.get("OUTBOARD_PROFILE") and importlib.util.find_spec("outboard"):
     importlib.import_module("outboard.imports").when_imported("torch", _profile)
 if os.environ.get("OUTBOARD_WATCH"):
-    _offer_stack()
+    _offer_rank(_offer_stack())
     os.register_at_fork(after_in_child=_offer_stack)
     _note_ranks()
     atexit.register(_note_ranks)
     atexit.register(_note_gpus)
+    atexit.register(_note_mask)
 _run_the_one_that_this_hides()

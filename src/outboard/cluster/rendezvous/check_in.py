@@ -4,7 +4,6 @@ Every other rank makes a fixed number of requests, and then looks for the verdic
 """
 
 import collections
-import itertools
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ import msgspec
 from outboard.cluster.launchers import log
 from outboard.cluster.rendezvous.master import REPORT_SECONDS, pauses
 from outboard.errors import CannotMeet
+from outboard.units import spans
 
 _CLOSING_SECONDS = 2  # The store may end with rank 0, so the others get time to read bad news.
 _BUSY = "Start no more ranks on a node than it has GPUs: `outboard launch` counts them."
@@ -25,19 +25,12 @@ class Arrival(msgspec.Struct, frozen=True):
     pid: int
     address: str  # This rank's address on the route to rank 0.
     gpu: str | None  # A UUID, if it has chosen one and must not share it.
+    backend: str = ""
 
 
 class Verdict(msgspec.Struct, frozen=True):
     problem: str = ""
     far_address: str = ""  # Of a rank on another node than rank 0's.
-
-
-def spans(numbers: Sequence[int]) -> str:
-    runs = (
-        [n for _, n in run]
-        for _, run in itertools.groupby(enumerate(numbers), lambda p: p[1] - p[0])
-    )
-    return ", ".join(str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs)
 
 
 @dataclass(frozen=True)
@@ -145,6 +138,13 @@ class CheckIn:
 def judge(arrivals: Sequence[Arrival]) -> Verdict:
     users: dict[tuple[str, str], int] = {}
     for rank, arrival in enumerate(arrivals):
+        if arrival.backend != arrivals[0].backend:
+            return Verdict(
+                f"The ranks disagree on the backend: rank 0 on {arrivals[0].host} has "
+                f"{arrivals[0].backend}, and rank {rank} on {arrival.host} has {arrival.backend}. "
+                "A rank takes gloo where it sees no GPU. Check that CUDA_VISIBLE_DEVICES of the "
+                "first node is not copied to the others: `outboard launch` sees to that."
+            )
         if arrival.gpu and (first := users.setdefault((arrival.host, arrival.gpu), rank)) != rank:
             ranks = collections.Counter(each.host for each in arrivals)[arrival.host]
             gpus = len({each.gpu for each in arrivals if each.host == arrival.host})

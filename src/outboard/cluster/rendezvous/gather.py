@@ -26,7 +26,9 @@ class Gathered:
     peer_address: str  # Of a rank on another node, or "" if there is none.
 
 
-def gather(place: Place, site: Site | None, gpu: str | None, seconds: float) -> Gathered:
+def gather(
+    place: Place, site: Site | None, gpu: str | None, seconds: float, backend: str = ""
+) -> Gathered:
     variables, time_limit = os.environ, datetime.timedelta(seconds=seconds + 10)
     address, port = master.master_address(place, variables, site), master.given_port(variables)
     key = master.key_of(launchers.name_of_run(place, variables))
@@ -58,7 +60,7 @@ def gather(place: Place, site: Site | None, gpu: str | None, seconds: float) -> 
             check_in = CheckIn(
                 shared, place.rank, place.size, f"{address}:{port}", hosts, seconds, is_elastic
             )
-            verdict = check_in.run(Arrival(socket.gethostname(), os.getpid(), own, gpu))
+            verdict = check_in.run(Arrival(socket.gethostname(), os.getpid(), own, gpu, backend))
         except dist.DistError as error:
             raise CannotMeet(
                 f"Rank {place.rank} lost its connection to rank 0 at {address}:{port}: "

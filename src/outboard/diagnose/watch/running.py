@@ -4,14 +4,12 @@ import contextlib
 import json
 import shlex
 import signal
-import tempfile
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 
 from outboard.diagnose.report import writing as report
-from outboard.diagnose.watch import retry, stacks
+from outboard.diagnose.watch import folders, masks, retry
 from outboard.diagnose.watch.inputs import Input
 from outboard.diagnose.watch.stalls import StallWatch
 from outboard.diagnose.watch.tap import TAIL_BYTES, Tap
@@ -30,6 +28,7 @@ class Watched:
     exit_code: int
     diagnosis: Explanation | None  # None if it succeeded, or was told to stop.
     gpus: int | None  # How many it is made for, if that is known.
+    own_mask: str | None  # One that the program has set for itself.
 
 
 def run_with_retries(
@@ -39,11 +38,17 @@ def run_with_retries(
     on_end: Callable[[Watched], None],
 ) -> Watched:
     """Return the last try. `on_end` gets each try as it ends."""
-    variables: dict[str, str] = {}
+    variables = masks.in_command(command)
     repeated, failed = Input(), set[int]()
     for attempt in range(retry.MAX_RETRIES + 1):
         on_end(ended := run_watched(command, variables, say, quiet_seconds, repeated))
         if not ended.diagnosis or attempt == retry.MAX_RETRIES:
+            break
+        if attempt and ended.own_mask:
+            say(
+                f"That did not run where it was sent: the program sets {allocation.MASK}="
+                f"{ended.own_mask} itself. Take that line out."
+            )
             break
         move = retry.choose(ended.diagnosis, variables, ended.gpus, failed)
         if move is None:
@@ -58,6 +63,7 @@ def run_with_retries(
             say(f"Not running it again: its input cannot be repeated, as {repeated.problem}.")
             break
         variables = allocation.variables_for(move.gpus)
+        command = masks.replaced(command, variables)
         chosen, spare = (
             ", ".join(str(gpu.index) for gpu in some) for some in (move.gpus, move.spare)
         )
@@ -76,32 +82,40 @@ def run_watched(
     quiet_seconds: float = QUIET_SECONDS,
     repeated: Input | None = None,
     outputs: tuple[int, int] = (1, 2),
+    takes_signal: Callable[[int, int], bool] = lambda pid, number: False,
+    yields_to_outer: bool = False,
 ) -> Watched:
-    """With an input that can be `repeated`, this is one of several tries."""
+    """With an input that can be `repeated`, this is one of several tries.
+
+    With `yields_to_outer`, a `watch` around this one looks into stalls alone.
+    """
     tap, signals, remote = Tap(outputs), set[int](), {}
     with (
-        tempfile.TemporaryDirectory(prefix="outboard-", ignore_cleanup_errors=True) as name,
+        folders.making(quiet_seconds) as made,
         repeated.given() if repeated else contextlib.nullcontext((None, None)) as (stdin, feed),
     ):
-        stalls = StallWatch(tap, Path(name), variables, quiet_seconds, bool(repeated), say)
-        width = Width(Path(name))
+        stalls = StallWatch(tap, made, variables, quiet_seconds, bool(repeated), say)
+        width = Width(made.local)
 
         def start(pid: int) -> None:
             tap.start()
-            stalls.start(pid)
+            if not (made.is_inherited and yields_to_outer):
+                stalls.start(pid)
             if feed:
                 feed()
                 width.start(pid)
 
-        every = variables | stacks.variables_for(Path(name))
-        code = run_program(
-            command, every, say, (tap.stdout, tap.stderr), start, signals.add, stdin=stdin
-        )
+        def on_signal(pid: int, number: int) -> bool:
+            signals.add(number)
+            return takes_signal(pid, number)
+
+        every, streams = variables | made.variables, (tap.stdout, tap.stderr)
+        code = run_program(command, every, say, streams, start, on_signal, stdin=stdin)
         stalls.finish()
         tap.finish()
-        count = width.finish(tap.tail)
+        count, own_mask = width.finish(tap.tail), masks.strayed(made.local, variables)
         with contextlib.suppress(OSError, ValueError):
-            remote = json.loads(Path(name, "remote.json").read_text())
+            remote = json.loads((made.local / "remote.json").read_text())
     diagnosis, ranks = None, count and max(count, tap.findings.ranks)
     if isinstance(tap.write_error, BrokenPipeError):  # The reader has left, as `head` does.
         code = code or 128 + signal.SIGPIPE
@@ -109,7 +123,12 @@ def run_watched(
         say(f"The command's output was lost: {tap.write_error.strerror}. Check where it goes.")
         code = code or 1
     elif code != 0 and not signals & _STOPS:
-        diagnosis = retry.with_this_machine(conclude(tap.findings), variables, ranks)
+        used = (
+            variables
+            | masks.in_command(command)
+            | ({allocation.MASK: own_mask} if own_mask else {})
+        )
+        diagnosis = retry.with_this_machine(conclude(tap.findings), used, ranks)
         if stalls.hung_on:
             diagnosis = of_cause("gpu-unresponsive", f"The job hung on GPU {stalls.hung_on.index}.")
         else:
@@ -120,4 +139,4 @@ def run_watched(
     )
     if diagnosis:
         report.remember(run)
-    return Watched(run, code, diagnosis, ranks)
+    return Watched(run, code, diagnosis, ranks, own_mask)

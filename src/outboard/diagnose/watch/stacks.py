@@ -4,6 +4,7 @@ Each dumps its own stack at a signal. That needs no right to trace it, and works
 """
 
 import contextlib
+import re
 import signal
 import time
 from collections.abc import Sequence
@@ -11,16 +12,30 @@ from pathlib import Path
 
 import psutil
 
-from outboard import settings
-
 MAX_PROCESSES = 16
 MAX_FRAMES = 8
 _MAX_DUMP_BYTES = 256 << 10
 _DUMP_SECONDS = 0.5
+_LAUNCHER = re.compile(
+    r"distributed/elastic/agent/|outboard/process/foreground|torch/multiprocessing/spawn.* in join"
+)
 
 
-def variables_for(folder: Path) -> dict[str, str]:
-    return {settings.WATCH_FOLDER.name: str(folder), **settings.startup_path()}
+def frames_in(dump: str) -> list[str]:
+    """Return the main thread's, which comes last. The innermost is first."""
+    return dump.strip().rpartition("\n\n")[2].splitlines()[1:]
+
+
+def shortened(dump: str) -> str:
+    frames = frames_in(dump)
+    if len(frames) > MAX_FRAMES:
+        frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = ["  ..."]
+    return "\n".join(frames) or "  It did not answer."
+
+
+def is_launcher(dump: str) -> bool:
+    """torchrun, `mp.spawn` and our own commands only wait for the program."""
+    return any(map(_LAUNCHER.search, frames_in(dump)))
 
 
 def where(processes: Sequence[psutil.Process], folder: Path) -> list[str]:
@@ -38,8 +53,6 @@ def where(processes: Sequence[psutil.Process], folder: Path) -> list[str]:
         with (folder / f"{pid}.stack").open("rb") as file:
             file.seek(start)
             dump = file.read(_MAX_DUMP_BYTES).decode(errors="replace")
-        frames = dump.strip().rpartition("\n\n")[2].splitlines()[1:]  # The main thread is last.
-        if len(frames) > MAX_FRAMES:
-            frames[MAX_FRAMES // 2 : -MAX_FRAMES // 2] = ["  ..."]
-        places.setdefault("\n".join(frames) or "  It did not answer.", []).append(name)
+        if not is_launcher(dump):
+            places.setdefault(shortened(dump), []).append(name)
     return [f"Process {', '.join(names)}:\n{at}" for at, names in places.items()][:MAX_PROCESSES]

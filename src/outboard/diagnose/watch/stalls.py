@@ -8,27 +8,29 @@ from pathlib import Path
 
 import psutil
 
-from outboard.diagnose.watch import stacks
+from outboard.diagnose.watch import ranks, stacks
+from outboard.diagnose.watch.folders import Folders
 from outboard.diagnose.watch.tap import Tap
 from outboard.gpus import survey
 from outboard.gpus.records import Gpu
 
 IDLE_PERCENT = 5
 _TERM_SECONDS = 3
+_MAX_RECHECK_SECONDS = 30
 
 
 class StallWatch:
     def __init__(
         self,
         tap: Tap,
-        folder: Path,
+        folders: Folders,
         variables: dict[str, str],
         quiet_seconds: float,
         ends_hung_job: bool,
         say: Callable[[str], None],
     ) -> None:
         self.hung_on: Gpu | None = None
-        self._tap, self._folder, self._variables, self._say = tap, folder, variables, say
+        self._tap, self._folders, self._variables, self._say = tap, folders, variables, say
         self._quiet_seconds, self._ends_hung_job = quiet_seconds, ends_hung_job
         self._is_over = threading.Event()
 
@@ -49,14 +51,17 @@ class StallWatch:
 
     def _look(self, job: psutil.Process) -> bool:
         processes, heard = [job, *job.children(recursive=True)], self._tap.last_heard
+        answers = ranks.ask(self._folders.shared, self._quiet_seconds)
+        # A rank that waits in NCCL keeps its GPU at 100%, so the GPUs cannot tell.
+        if len(answers) > 1 and any(each.waits_in for each in answers):
+            return self._look_again(answers, heard)
         machine, pids = survey.read(), {process.pid for process in processes}
         held = [gpu for gpu in machine.gpus if pids & {holder.pid for holder in gpu.holders}]
         gpus = held or survey.visible(machine.gpus, self._variables)
         busy = [gpu for gpu in gpus if (gpu.utilization or 0) > IDLE_PERCENT]
-        # A rank that waits in NCCL keeps its GPU at 100%, so one idle GPU is enough to look.
         if held and len(busy) == len(held):
             return False
-        places = stacks.where(processes, self._folder)
+        places = ranks.describe(answers) or stacks.where(processes, self._folders.local)
         # A context takes memory, so a GPU is only tried while the job has none on it.
         is_starting = not held and _has_loaded_the_driver(processes)
         first = (
@@ -66,7 +71,7 @@ class StallWatch:
         )
         if self._is_over.is_set() or self._tap.last_heard != heard:
             return False
-        quiet = f"The job has printed nothing for {time.monotonic() - heard:.0f} s"
+        quiet = _quiet_since(heard)
         if first and first[0].cause == "gpu-unresponsive":
             self.hung_on = first[0]
             news = (
@@ -84,6 +89,22 @@ class StallWatch:
         if self.hung_on and self._ends_hung_job:
             _end(processes)
         return True
+
+    def _look_again(self, before: list[ranks.Answer], heard: float) -> bool:
+        """In a healthy job too, some rank is always in a collective."""
+        self._is_over.wait(min(self._quiet_seconds / 2, _MAX_RECHECK_SECONDS))
+        now = ranks.ask(self._folders.shared, self._quiet_seconds)
+        marks = {each.rank: each.progress for each in before if each.progress}
+        has_moved = any(e.progress and marks.get(e.rank, e.progress) != e.progress for e in now)
+        if has_moved or self._is_over.is_set() or self._tap.last_heard != heard:
+            return False
+        if is_waiting := any(each.waits_in for each in now):
+            self._say("\n".join([f"{_quiet_since(heard)}.", *ranks.describe(now)]))
+        return is_waiting
+
+
+def _quiet_since(heard: float) -> str:
+    return f"The job has printed nothing for {time.monotonic() - heard:.0f} s"
 
 
 def _has_loaded_the_driver(processes: list[psutil.Process]) -> bool:

@@ -36,8 +36,8 @@ class Cluster:
         self.node, self.variables = node, {"SLURM_CONF": folder / "slurm.conf"}
         self.folder = folder  # Where commands run. A test gives its own.
 
-    def run(self, *command, **variables):
-        return self.node.run("env", "-C", self.folder, *command, **self.variables | variables)
+    def run(self, *command, **more):
+        return self.node.run("env", "-C", self.folder, *command, **self.variables | more)
 
     def output(self, *command):
         return rig.output_of(self.run(*command))

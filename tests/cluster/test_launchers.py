@@ -1,7 +1,7 @@
 import contextlib
+import itertools
 import json
 import os
-import subprocess
 import sys
 
 import pytest
@@ -193,81 +193,6 @@ def test_doctor_names_blocked_ports_over_ssh(pair, tmp_path):
     assert "skipped  gloo all-reduce" in done.stdout
 
 
-@pytest.fixture(scope="module")
-def slurm(node, tmp_path_factory):
-    network.needs("slurmctld", "slurmd", "sbatch")
-    folder = tmp_path_factory.mktemp("slurm")
-    for number in range(2):
-        os.mknod(folder / f"gpu{number}", 0o20666, os.makedev(1, 3))
-        (folder / f"node0{number + 1}").mkdir()
-    (folder / "gres.conf").write_text(f"Name=gpu File={folder}/gpu[0-1]\n")
-    settings = f"""
-        ClusterName=rig SlurmctldHost=solo(127.0.0.1) SlurmUser=root AuthType=auth/none
-        CredType=cred/none StateSaveLocation={folder} SlurmdSpoolDir={folder}/%n
-        SlurmctldPidFile={folder}/pid SlurmdPidFile={folder}/%n.pid GresTypes=gpu
-        ProctrackType=proctrack/linuxproc SelectType=select/cons_tres SelectTypeParameters=CR_CPU
-        SlurmdParameters=config_overrides SchedulerParameters=batch_sched_delay=0
-    """.split()
-    nodes = (
-        f"NodeName=node0{n} NodeHostname=solo NodeAddr=127.0.0.1 Port=700{n} CPUs=4 Gres=gpu:2"
-        for n in (1, 2)
-    )
-    (folder / "slurm.conf").write_text(
-        "\n".join([*settings, *nodes, "PartitionName=debug Nodes=ALL Default=YES State=UP", ""])
-    )
-    variables = {"SLURM_CONF": folder / "slurm.conf"}
-    quiet = {
-        "env": rig.environment(**variables),
-        "stdout": subprocess.DEVNULL,
-        "stderr": subprocess.DEVNULL,
-    }
-    commands = (["slurmctld"], ["slurmd", "-N", "node01"], ["slurmd", "-N", "node02"])
-    daemons = [
-        subprocess.Popen([*node.enter, f"/usr/sbin/{name}", *rest, "-D"], **quiet)
-        for name, *rest in commands
-    ]
-
-    def run(*command):
-        return node.run(*command, **variables)
-
-    try:
-        rig.wait_until(lambda: run("sinfo", "-h", "-o", "%t").stdout.split() == ["idle"])
-        yield run
-    finally:
-        for daemon in daemons:
-            daemon.terminate()
-            daemon.wait()
-
-
-def test_a_written_script_runs_under_slurm_and_a_waiting_job_is_explained(slurm, script, tmp_path):
-    def job(*arguments):
-        return slurm("env", "-C", tmp_path, *rig.OUTBOARD, "job", *arguments)
-
-    odd = ["it's $(touch x)", "a\nb", ":", "", "{{id}}"]
-    rig.output_of(job("new", "--nodes", 2, "-o", "job.sh", "--", script, *odd))
-    first = rig.output_of(job("submit", "job.sh"))
-    held = rig.output_of(slurm("sbatch", "--parsable", "--hold", "--wrap", "true"))
-    assert f"scontrol release {held}" in job("why", held).stdout
-    rig.wait_until(
-        lambda: json.loads(job("why", "--json", first).stdout)["state"] in ("completed", "failed"),
-        rig.PATIENCE,
-    )
-    output = (tmp_path / f"slurm-{first}.out").read_text()
-    assert f"0/2/0/2{odd}" in output and f"1/2/0/2{odd}" in output and "\ntorch: 2." in output, (
-        output
-    )
-    (tmp_path / "big.sh").write_text("#!/bin/sh\n#SBATCH --partition=nosuch\ntrue\n")
-    assert "job-rejected" in job("submit", "big.sh").stderr
-
-
-def test_doctor_starts_itself_on_the_nodes_of_a_job(slurm):
-    allocation = ("salloc", "--quiet", "--nodes=2")
-    done = slurm(*allocation, *rig.OUTBOARD, "doctor", "--distributed", "--json")
-    assert done.stdout, done.stderr
-    checks = {check["name"]: check["status"] for check in json.loads(done.stdout)["checks"]}
-    assert checks["gloo all-reduce"] == "passed", done.stdout
-
-
 @pytest.mark.parametrize("mpiexec", ["mpiexec.openmpi", "mpiexec.mpich"])
 def test_mpi_takes_none_of_a_programs_words_for_its_own(node, mpiexec, tmp_path):
     network.needs(mpiexec)
@@ -288,6 +213,50 @@ def test_mpi_takes_none_of_a_programs_words_for_its_own(node, mpiexec, tmp_path)
         **ON_CPU,
     )
     assert rig.output_of(done).split("|")[:-1] == 2 * odd
+
+
+def test_each_node_keeps_its_own_gpus_under_pbs(node, tmp_path):
+    network.needs("mpiexec.mpich")
+    # It stands in for PBS's hook on the second node. A rank on the first has no such hook.
+    hook = '[ "$PMI_RANK" = 1 ] && export CUDA_VISIBLE_DEVICES=${CUDA_VISIBLE_DEVICES-GPU-b}'
+    (tmp_path / "hook").write_text(f'#!/bin/sh\n{hook}\nexec "$@"')
+    (tmp_path / "mpiexec").write_text(
+        '#!/bin/sh\n[ "$1" = --version ] || exec mpiexec.mpich -launcher fork '
+        f'"$1" "$2" "$3" "$4" "$5" "$6" {tmp_path}/hook "$7" "$8" "$9"'
+    )
+    for name in ("hook", "mpiexec"):
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "nodes").write_text("localhost\n127.0.0.2\n")
+    done = node.run(
+        *(*rig.OUTBOARD, "launch", "sh", "-c", "cat; echo $PMI_RANK=$CUDA_VISIBLE_DEVICES"),
+        PATH=f"{tmp_path}:{os.environ['PATH']}",
+        PBS_NODEFILE=tmp_path / "nodes",
+        CUDA_VISIBLE_DEVICES="GPU-a",
+    )
+    assert sorted(rig.output_of(done).split()) == ["0=GPU-a", "1=GPU-b"]
+
+
+STEPPING = """
+import sys, time, torch, outboard, torch.distributed as dist
+rank = outboard.init_distributed()[0]
+print("started", flush=True)
+for _ in range(100):
+    time.sleep(0.05 * rank)
+    dist.all_reduce(torch.ones(1))
+print("stepped", flush=True)
+time.sleep(99) if rank else dist.barrier()
+"""
+
+
+def test_a_watch_around_launch_tells_a_hang_from_quiet_work(node, tmp_path):
+    (script := tmp_path / "train.py").write_text(STEPPING)
+    watch = [*rig.OUTBOARD, "watch", "--quiet-seconds=1", "--", *rig.OUTBOARD, "launch"]
+    merged = ("sh", "-c", 'exec "$@" 2>&1', "sh")
+    with node.start(*merged, *watch, "--gpus-per-node=2", script, **ON_CPU) as job:
+        lines = list(itertools.takewhile(lambda line: "in barrier" not in line, job.stdout))
+        job.terminate()
+    working, _, rest = "".join(lines).rpartition("started")[2].partition("stepped")
+    assert not working.strip() and rest.endswith(f"Rank 1 on solo is at {script}:9.\n"), lines
 
 
 def test_a_failed_launch_ends_with_the_verdict(node, tmp_path):

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import rig
 from outboard.cluster import launchers, launching
 from outboard.cluster.rendezvous import master
-from outboard.cluster.rendezvous.check_in import Arrival, CheckIn
+from outboard.cluster.rendezvous.check_in import Arrival, CheckIn, judge
 from outboard.errors import BadSetting, CannotMeet
 from outboard.schedulers import allocations, sites
 
@@ -37,6 +37,7 @@ def variables(tmp_path):
         ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", ("none", 0, 1, 0, 1)),
         (f"{STEP} SLURM_STEP_ID=4294967290", ("none", 0, 1, 0, 1)),
         (f"{STEP} SLURM_STEP_ID=-6", ("none", 0, 1, 0, 1)),
+        (f"{STEP} SLURM_PROCID=0 SLURM_PTY_PORT=9", ("none", 0, 1, 0, 1)),
         (f"{STEP} PMI_RANK=6 PMI_SIZE=7 PALS_RANKID=6", ("srun", 6, 7, 0, 1)),
         (f"{STEP} RANK=3 WORLD_SIZE=8 LOCAL_RANK=1 LOCAL_WORLD_SIZE=2", ("torchrun", 3, 8, 1, 2)),
         (
@@ -103,6 +104,18 @@ def test_host_lists():
             allocations.expand_hosts(text)
 
 
+def test_lsfs_first_host_only_launches_under_jsrun(tmp_path):
+    (tmp_path / "ranks").write_text("a\nb\n")
+    job = {"LSB_DJOB_RANKFILE": str(tmp_path / "ranks")}
+    assert allocations.find_allocation(job).hosts == ("a", "b")
+    assert allocations.find_allocation(job | {"JSM_NAMESPACE_RANK": "0"}).hosts == ("b",)
+
+
+def test_ranks_that_disagree_on_the_backend_fail_at_once():
+    verdict = judge([Arrival("a", 1, "", "x", "nccl"), Arrival("b", 1, "", None, "gloo")])
+    assert "rank 0 on a has nccl, and rank 1 on b has gloo" in verdict.problem
+
+
 def test_the_masters_address(variables):
     def address(text, site=None):
         return master.master_address(launchers.find_place(variables(text)), variables(text), site)
@@ -139,7 +152,8 @@ def test_the_masters_address(variables):
             "PBS",
             "mpiexec (OpenRTE) 4.1.4",
             "mpiexec -n 4 --host dec1.example:2,dec2.example:2 --bind-to none -x OUTBOARD_RUN_ID "
-            "-x WORLD_SIZE -x MASTER_ADDR -x PATH",
+            "-x WORLD_SIZE -x MASTER_ADDR -x PATH -x OUTBOARD_WATCH -x OUTBOARD_WATCH_RANKS "
+            "-x PYTHONPATH",
         ),
     ],
 )

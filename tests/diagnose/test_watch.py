@@ -78,6 +78,22 @@ def test_a_job_runs_again_on_a_gpu_that_works(machine, gpus, contexts, variables
     assert ("Also free: GPU 1." in done.stderr) == (not variables)
 
 
+@pytest.mark.parametrize(
+    "start",
+    [["env", "CUDA_VISIBLE_DEVICES=1"], ["sh", "-c", 'CUDA_VISIBLE_DEVICES="1" exec "$@"', "sh"]],
+)
+def test_a_mask_in_the_command_is_replaced(machine, start):
+    machine.has("", "used=16300", contexts={1: FULL})
+    done = machine.run("watch", "--retry", "--", *start, sys.executable, "-c", JOB)
+    assert (done.returncode, masks(done)) == (0, ["1", uuid_of(0)]), done.stderr
+
+
+def test_a_mask_that_the_program_sets_is_named_and_its_code_is_not_blamed(machine):
+    machine.has("used=16300", "", contexts={0: FULL})
+    done = watch(machine, f"import os; os.environ['CUDA_VISIBLE_DEVICES'] = '0'{JOB}", "--retry")
+    assert "sets CUDA_VISIBLE_DEVICES=0 itself" in done.stderr and "cuda-oom" not in done.stderr
+
+
 def test_it_stays_in_its_allocation_and_says_who_holds_that(machine):
     machine.has("used=16300\nproc pid=1 mem=16000", "", contexts={0: FULL})
     done = watch(machine, JOB, "--retry", CUDA_VISIBLE_DEVICES=0, PBS_JOBID="7.pbs")

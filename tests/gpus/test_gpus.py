@@ -139,3 +139,15 @@ def test_a_real_gpu_works_and_names_its_holder(machine):
         text = rig.output_of(rig.run([*rig.OUTBOARD, "gpus"]))
         holder.communicate(b"\n")
     assert "WORKING_GPUS=0" in text and "    process " in text
+
+
+def test_a_mig_instance_means_the_gpu_that_holds_it(machine):
+    machine.has("mig=1", "mig=1", "mig=1")
+    job = {"PBS_JOBID": "7.pbs", "CUDA_VISIBLE_DEVICES": uuid_of(2).replace("GPU", "MIG")}
+    assert machine.json("gpus", "--no-probe", **job)[1]["working"] == [2]
+
+
+def test_a_gpu_whose_driver_asks_for_a_reset_does_not_work(machine):
+    machine.has("recovery=1", "recovery=2", "")
+    found = machine.json("gpus")[1]
+    assert found["working"] == [2] and "asks for a reboot" in found["gpus"][1]["problem"]

@@ -100,8 +100,13 @@ def _directives(site: Site, request: Request, name: str) -> list[str]:
         lines += ["-r y"] * bool(array)
         return [f"#PBS {line}" for line in (*lines, *map(_further, request.directives))]
     options = {
-        "job-name": name, "account": account, "partition": queue, "qos": qos, "time": time,
-        "nodes": nodes, "ntasks-per-node": gpus,
+        "job-name": name,
+        "account": account,
+        "partition": queue,
+        "qos": qos,
+        "time": time,
+        "nodes": nodes,
+        "ntasks-per-node": gpus,
         "gpus-per-node": f"{gpu_type}:{gpus}" if gpu_type else gpus,
         "cpus-per-task": request.cores_per_rank,
         "mem": megabytes and f"{megabytes}M",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from outboard.explain import memory, signs
+from outboard.explain import memory, signs, silences
 from outboard.explain.causes import CAUSES
 from outboard.explain.causes.base import Cause, Weight
 from outboard.explain.lines import Lines, Moment
@@ -14,6 +14,7 @@ TRACEBACK = b"mostrecentcalllast"
 MAX_TRACEBACK_LINES = 30
 _MAX_EXCEPTIONS = 40  # In one stretch.
 _MESSAGE_LINES = 8
+_AROUND_BYTES = 6000, 1500  # Of squeezed text, before and after a sign.
 _MOMENT_LINES = 60  # How far from a line a time is still taken for its own.
 _EXCEPTION = re.compile(r"(?:E +)?([\w.]*(?:Error|Exception))(?::|$)")
 # Right under a traceback's frames, a class of any name is one.
@@ -25,7 +26,8 @@ _CHAINED = re.compile("During handling of the above|above exception was the dire
 # These only say that another process failed, or that a link to it did.
 _SECOND_HAND = re.compile(
     r"ChildFailed|ProcessExited|ProcessRaised|CalledProcess|SignalExc|Dist\w*Error|Rendezvous"
-    r"|BrokenP|EOFError|(?<!requests.exceptions.)Connection\w*Error|TimeoutError|Ray\w*Error|Actor\w*Error|Engine\w*Error"
+    r"|BrokenP|EOFError|(?<!requests.exceptions.)Connection\w*Error|TimeoutError|Ray\w*Error|"
+    r"Actor\w*Error|Engine\w*Error"
     r"|exited unexpectedly|[Ee]ngine (core|process)|NCCL|[Gg]loo|CUDA error|Caught \w+ in "
     r"|TimeoutExpired|BrokenProcessPool|WorkerCrashed|UncompletedJob|Worker\w*(Failed|Error)"
     r"|WorkerProc|[Ss]erver process|is killed by signal"
@@ -52,6 +54,8 @@ class Evidence:
     figures: memory.Figures | None = None
     traceback: str = ""
     is_tentative: bool = False  # It was printed, not raised, and the job may have gone on.
+    undone_by: str = ""  # Its sign's.
+    surroundings: bytes = b""  # Squeezed. They tell which program it was.
 
 
 def has_too_many_workers(text: str) -> bool:
@@ -93,7 +97,9 @@ class Stretch:
         weight = rule.weight
         if has_too_many_workers(text):
             cause, weight = CAUSES["world-size-mismatch"], Weight.CAUSE
-        lines, place = self._lines, self._place(index, text)
+        lines = self._lines
+        where = silences.places_after(lines, index) if rule.sign.last_before else []
+        place = self._place(index, "\n".join([text, *where]))
         is_warning = bool(
             _WARNING.search(lines.body(index))
             or _WARNING_HEAD.search(lines.head(index))
@@ -104,7 +110,17 @@ class Stretch:
         can_pass = rule.cause.is_survivable or (is_warning and cause.id == "collective-timeout")
         # After torch's own warning a job does go on, but on the CPU.
         is_tentative = can_pass and not is_raised and "CUDA initialization" not in message
-        return Evidence(cause, weight, *place, is_warning, figures, is_tentative=is_tentative)
+        (before, after), at = _AROUND_BYTES, lines.offset_of(index)
+        return Evidence(
+            cause,
+            weight,
+            *place,
+            is_warning,
+            figures,
+            is_tentative=is_tentative,
+            undone_by=rule.sign.undone_by,
+            surroundings=lines.squeezed[max(at - before, 0) : at + after + len(text)],
+        )
 
     def _exceptions(self, rules: list[signs.Rule]) -> Iterator[Evidence]:
         for index in itertools.islice(self._exception_lines(), _MAX_EXCEPTIONS):

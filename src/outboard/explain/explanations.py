@@ -5,8 +5,9 @@ from pathlib import Path
 
 import msgspec
 
-from outboard.explain import logs
+from outboard.explain import logs, remedies, unrecognised
 from outboard.explain.causes import CAUSES
+from outboard.explain.evidence import Evidence
 from outboard.explain.memory import Figures, advise
 from outboard.explain.precedence import first_failure
 from outboard.explain.scanner import Findings, Scanner
@@ -68,28 +69,27 @@ def placed(diagnosis: Explanation, like: Explanation) -> Explanation:
 
 
 def conclude(findings: Findings) -> Explanation:
-    found = first_failure(findings.all())
+    found = first_failure(findings.all()) or findings.first_error
     if found is None:
-        return Explanation(
-            None,
-            "No known cause of failure is in this log. If the job did fail, give the whole log, "
-            "with stderr and every rank: a launcher's last lines say only that a process ended.",
-        )
+        summary = "No known cause of failure is in this log. If the job did fail, "
+        return Explanation(None, summary + unrecognised.WHOLE_LOG)
     if found.cause is None:
-        summary = (
-            "The first failure is an error in the program itself, not in the GPU or its setup."
-        )
-        diagnosis = Explanation(None, summary, traceback=found.traceback)
-    elif found.figures:
-        detail, remedies = advise(found.figures, found.cause)
-        diagnosis = msgspec.structs.replace(
-            of_cause(found.cause.id, detail), remedies=remedies, memory=found.figures
-        )
+        summary = unrecognised.summary_of(found.text, found.traceback)
+        diagnosis = Explanation(None, summary, traceback=found.traceback or None)
     else:
-        diagnosis = of_cause(found.cause.id)
+        diagnosis = _of_sign(found)
     text = found.text.strip(" \t│|")
     if len(text) > MAX_QUOTED_CHARS:
         text = text[:MAX_QUOTED_CHARS] + "…"
     return msgspec.structs.replace(
         diagnosis, file=found.file, line=found.line, rank=found.rank, text=text
     )
+
+
+def _of_sign(found: Evidence) -> Explanation:
+    cause = found.cause
+    assert cause
+    detail, steps = advise(found.figures, cause) if found.figures else ("", cause.remedies)
+    summary, steps = remedies.fitted(cause.id, steps, found.surroundings)
+    summary = f"{summary or cause.summary} {detail}".strip()
+    return Explanation(cause.id, summary, cause.fault, cause.retry, steps, memory=found.figures)

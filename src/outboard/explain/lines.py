@@ -19,7 +19,7 @@ _PREFIXES = (
     rb"\[\d{1,5}\] ",  # MPICH
     rb" {0,4}\d{1,5}: ",  # srun
     rb"(?:[a-z][a-z.-]{0,30}+\d[\w.-]{0,60}+(?: \d{1,5})?|\d+\.\d+\.\d+\.\d+): ",  # PALS, pdsh
-    rb"\(\w[\w.]* pid=\d+[^)\n]{0,80}\) ?",  # Ray, vLLM
+    rb"\((?:\w[\w.]* (?:rank=\d+ )?)?pid=\d+[^)\n]{0,80}\) ?",  # Ray, vLLM
     rb"(?:ERROR|WARNING|INFO) \d\d-\d\d [\d:]{8} \[?[\w./]{1,60}:\d+\] ",  # vLLM
     rb"[a-z][\w.-]{1,60}+(?<=\d) ++\| ",  # Docker Compose
     rb"\[[\d-]{10} [\d:]{8}(?: [A-Z]{2}\d{1,5}){1,4}\] ",  # SGLang
@@ -79,7 +79,8 @@ def _text(data: bytes) -> str:
 class Lines:
     """A stretch of a log. What a progress bar overwrote with a carriage return is a line too."""
 
-    def __init__(self, data: bytes, first_number: int) -> None:
+    def __init__(self, data: bytes, first_number: int, ends_log: bool = False) -> None:
+        self.ends_log = ends_log
         self._lines, self._first_number = data.splitlines(keepends=True), first_number
         self._bodies = list(map(_body, self._lines))
         pieces = list(map(squeeze, self._bodies))

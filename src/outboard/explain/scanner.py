@@ -6,11 +6,11 @@ from collections.abc import Callable
 
 import re2
 
-from outboard.explain import signs
+from outboard.explain import signs, unrecognised
 from outboard.explain.causes import CAUSES
 from outboard.explain.causes.base import Weight
 from outboard.explain.evidence import TRACEBACK, Evidence, Stretch, has_too_many_workers
-from outboard.explain.lines import Lines, squeeze_lines, without_escapes
+from outboard.explain.lines import MAX_LINE_BYTES, Lines, squeeze_lines, without_escapes
 
 STRETCH_BYTES = 256 << 10
 # Stretches overlap by twice this, so that each line is once seen with all that is around it.
@@ -31,14 +31,22 @@ _SMALLER_BATCH = (
 
 
 @functools.cache
-def _up_to_last(pattern: bytes) -> re2._Regexp:
+def _compiled(pattern: bytes) -> re2._Regexp:
     options = re2.Options()
     options.encoding, options.never_capture = re2.Options.Encoding.LATIN1, True
-    return re2.compile(rb"(?s:.*)(?:%b)" % pattern, options)
+    return re2.compile(pattern, options)
+
+
+def _up_to_last(pattern: bytes) -> re2._Regexp:
+    return _compiled(rb"(?s:.*)(?:%b)" % pattern)
 
 
 def _is_out_of_memory(found: Evidence) -> bool:
     return bool(found.figures or (found.cause and found.cause.id == "cuda-oom"))
+
+
+def _is_undone_by(words: str, found: Evidence) -> bool:
+    return found.undone_by == words
 
 
 class Findings:
@@ -50,6 +58,9 @@ class Findings:
         self._kinds: dict[tuple[str | None, Weight], list[Evidence]] = {}
         self.ranks = 1  # At least this many ran.
         self.files: dict[str, int] = {}  # Each one's place in the order of reading.
+        # The first line that reports any error and that no progress followed. It is shown only
+        # when there is no evidence.
+        self.first_error: Evidence | None = None
 
     def add(self, found: Evidence) -> None:
         kept = self._kinds.setdefault((found.cause.id if found.cause else None, found.weight), [])
@@ -87,6 +98,7 @@ class Scanner:
             if done > 0:
                 self._scan(text, is_last=False)
                 self._forget_what_it_survived(text)
+                self._note_first_error(text)
                 self._first_number += text.count(b"\n", 0, done)
                 self._is_at_start = False
             self._unread = bytearray(text[max(done, 0) :])
@@ -95,6 +107,7 @@ class Scanner:
         text = without_escapes(bytes(self._unread))
         self._scan(text, is_last=True)
         self._forget_what_it_survived(text)
+        self._note_first_error(text)
         if _up_to_last(_FINISHED).match(text):  # Ranks that leave one by one warn of each other.
             self._findings.forget(lambda each: each.is_warning and each.weight == Weight.BYSTANDER)
         self._read_the_end(Lines(text, self._first_number))
@@ -104,6 +117,25 @@ class Scanner:
         self._forget_before(_PROGRESS, text, lambda each: each.is_tentative)
         self._forget_before(_FINISHED, text, lambda each: "NCCL WARN" in each.text)
         self._forget_before(_SMALLER_BATCH, text, _is_out_of_memory)
+        for words in {each.undone_by for each in self._findings.all()} - {""}:
+            self._forget_before(words.encode(), text, functools.partial(_is_undone_by, words))
+
+    def _note_first_error(self, text: bytes) -> None:
+        known, errors = self._findings.first_error, _compiled(unrecognised.ERROR_LINE)
+        if known.file != self._file if known else not errors.search(text):
+            return
+        progress = _up_to_last(_PROGRESS).match(text)
+        start = progress.end() if progress else 0
+        if known and known.line >= self._first_number + text.count(b"\n", 0, start):
+            return
+        self._findings.first_error = None
+        if found := errors.search(text, start):
+            at = found.end()
+            first = max(text.rfind(b"\n", 0, at), text.rfind(b"\r", 0, at), at - MAX_LINE_BYTES) + 1
+            line = Lines(text[first : at + MAX_LINE_BYTES], 0)
+            number, rank = self._first_number + text.count(b"\n", 0, at), line.rank(0)
+            place = self._file, number, line.body(0), self._rank if rank is None else rank, None
+            self._findings.first_error = Evidence(None, Weight.BYSTANDER, *place)
 
     def _forget_before(self, words: bytes, text: bytes, which: Callable[[Evidence], bool]) -> None:
         if not any(map(which, self._findings.all())):
@@ -120,7 +152,7 @@ class Scanner:
         rules = signs.candidates(squeezed)
         if not rules and TRACEBACK not in squeezed:
             return
-        lines, margin = Lines(text, self._first_number), CONTEXT_BYTES - 512
+        lines, margin = Lines(text, self._first_number, is_last), CONTEXT_BYTES - 512
         start = 0 if self._is_at_start else len(Lines(text[:margin], 0).squeezed)
         end = len(lines.squeezed) - (0 if is_last else len(Lines(text[-margin:], 0).squeezed))
         for found in Stretch(lines, start, end, self._file, self._rank).evidence(rules):

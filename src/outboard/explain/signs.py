@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import re2
 
+from outboard.explain import silences
 from outboard.explain.causes import CAUSES
 from outboard.explain.causes.base import Cause, Sign, Weight
 from outboard.explain.lines import Lines, squeeze
@@ -24,7 +25,8 @@ _SYMBOLS = {"(": b"(?:", "|": b"|", ")": b")", "#": b"[0-9]{1,30}", "…": b".{0
 _FRAME = re.compile(r'File ".*", line \d+(, in \S+)?$')
 _SOURCE = re.compile(
     r"^[\s│|]*(❱|-+>)?\s*\d{1,4}\s+(│|\s{2,}|raise |if |assert )"
-    r"|^\s*(raise \w|(el)?if .*:$|except\b|# |with .*:$|print\()|^\++ (.*\| )?(grep|echo) "
+    r"|^\s*(raise \w|(el)?if .*:$|except\b|# |with .*:$|print\(|(warnings\.)?warn\()"
+    r"|^\++ (.*\| )?(grep|echo) "
 )
 RAISED = re.compile(r"(?<!Conda)(?<!CommandNotFound)(Error|Exception): |what\(\):|Last error")
 # What stands before words that are only spoken of: advice, or NCCL's probing of the machine.
@@ -34,6 +36,7 @@ _MENTIONS = re.compile(
 )
 _GOES_ON = re.compile(
     r"\b(retrying|will retry|trying again|(falling|falls|will fall) back|ignoring|skipping"
+    r"|ignore import error"
     r"|continuing|accepting this|(reduc|halv|lower|decreas)ing (the )?batch|caught exception ')"
     r"|\b(to recover|recovering|skipped|on (a single GPU|the CPU) instead)\b",
     re.IGNORECASE,
@@ -56,7 +59,7 @@ def _pattern(words: str) -> bytes:
 
 
 @functools.cache
-def _compiled(words: str) -> re.Pattern[bytes]:
+def compiled(words: str) -> re.Pattern[bytes]:
     """The longest spelling is tried first: `event` must not hide `events`."""
     spellings = sorted(map(_pattern, _spellings(words)), key=len, reverse=True)
     return re.compile(b"|".join(dict.fromkeys(spellings)))
@@ -99,7 +102,9 @@ def candidates(squeezed: bytes) -> list[Rule]:
 
 def places(rule: Rule, lines: Lines, start: int, end: int) -> Iterator[tuple[int, str]]:
     """Yield the first few lines between these squeezed offsets that show it: index and text."""
-    pattern, found = _compiled(rule.sign.words), 0
+    pattern, found = compiled(rule.sign.words), 0
+    if rule.sign.undone_by and pattern.search(lines.squeezed, start, end + _MAX_SIGN_BYTES):
+        start = max(start, _offset_of_last(rule.sign.undone_by, lines))
     for _ in range(_MAX_TRIES):
         match = pattern.search(lines.squeezed, start, end + _MAX_SIGN_BYTES)
         if not match or match.start() >= end or found == _MAX_FOUND:
@@ -112,9 +117,19 @@ def places(rule: Rule, lines: Lines, start: int, end: int) -> Iterator[tuple[int
             and _is_a_failure(rule, before[-300:].decode(errors="replace"), text)
             and _is_meant(rule, lines, index, text)
             and _has_its_setting(rule.sign, lines, match.start())
+            and _is_last_enough(rule.sign, lines, index)
         ):
             found += 1
             yield index, text
+
+
+def _offset_of_last(pattern: str, lines: Lines) -> int:
+    has = re.compile(pattern).search
+    return lines.offset_of(next((at for at in range(len(lines))[::-1] if has(lines.body(at))), 0))
+
+
+def _is_last_enough(sign: Sign, lines: Lines, index: int) -> bool:
+    return not sign.last_before or silences.what_follows(lines, index) in sign.last_before
 
 
 def _has_word_ends(rule: Rule, lines: Lines, match: re.Match[bytes], before: bytes) -> bool:
@@ -129,14 +144,15 @@ def _is_a_failure(rule: Rule, before: str, text: str) -> bool:
     if _MENTIONS.search(before) or _COUNTS_NONE.search(text):
         return False
     is_final = rule.cause.fault in ("device", "scheduler") or "CUDA initialization" in text
+    is_final = is_final or rule.sign.is_fallback
     return is_final or not _GOES_ON.search(text) or bool(RAISED.search(text))
 
 
 def _has_its_setting(sign: Sign, lines: Lines, at: int) -> bool:
     span = lines.squeezed, max(at - _AMID_BYTES, 0), at + _AMID_BYTES
-    if sign.not_amid and _compiled(sign.not_amid).search(*span):
+    if sign.not_amid and compiled(sign.not_amid).search(*span):
         return False
-    return bool(_compiled(sign.amid).search(*span))
+    return bool(compiled(sign.amid).search(*span))
 
 
 def _is_meant(rule: Rule, lines: Lines, index: int, text: str) -> bool:

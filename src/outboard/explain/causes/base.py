@@ -1,8 +1,11 @@
-"""The form of a cause, and of the signs by which a log shows it."""
+"""The form of a cause, of the signs by which a log shows it, and of advice for a case of it."""
 
 import enum
 from dataclasses import dataclass
 from typing import Literal
+
+# For a sign's `line`: it is an error's own message, and no warning or remark.
+IN_AN_ERROR = r"(Error|Exception|ERROR|\berror|what\(\)) ?: "
 
 
 class Weight(enum.IntEnum):
@@ -27,6 +30,23 @@ class Sign:
     line: str = ""  # A case-sensitive regular expression that the sign's line must match.
     amid: str = ""  # Words, in the form of `words`, that must be within a few pages.
     not_amid: str = ""  # Words that must not be within a few pages.
+    undone_by: str = ""  # A regular expression for a later line that rules it out.
+    is_fallback: bool = False  # It counts though its line says that the job goes on, on the CPU.
+    # If any is given, it counts only as the job's last output: before its stop, or the log's end.
+    last_before: tuple[Literal["stop", "end"], ...] = ()
+
+
+@dataclass(frozen=True)
+class Advice:
+    """Remedies for one cause, where the words around its sign tell more of the case."""
+
+    cause: str
+    case: str  # It heads them in the manual.
+    amid: str  # In the form of a sign's words. The last `#` in it is `{number}` in a remedy.
+    remedies: tuple[str, ...]
+    not_amid: str = ""
+    is_whole: bool = False  # The cause's own remedies do not fit, and nor does any later advice.
+    summary: str = ""  # It stands for the cause's.
 
 
 @dataclass(frozen=True)

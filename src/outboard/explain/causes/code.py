@@ -1,6 +1,8 @@
 """Mistakes in a program that show on one GPU."""
 
-from outboard.explain.causes.base import Cause, Sign, Weight
+from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight
+
+FINITE_LOSS = r"(?i:loss)\W{1,5}(tensor\()?[0.]*[1-9]"
 
 CAUSES = (
     Cause(
@@ -45,6 +47,12 @@ CAUSES = (
                 Weight.SYMPTOM,
             ),
             Sign("NVRM: Xid", line=r"Xid \(.*\): (13|31),"),
+            Sign(
+                "(CUDA_ERROR_(LAUNCH_FAILED|ILLEGAL_INSTRUCTION)|cudaError(LaunchFailure|"
+                "IllegalInstruction))",
+                Weight.SYMPTOM,
+            ),
+            "(Memory access fault by GPU|cudaErrorMisalignedAddress)",
         ),
         is_reported_late=True,
     ),
@@ -93,6 +101,23 @@ CAUSES = (
             Sign(
                 "(must be on the same device|must be a CUDA tensor|must be on CUDA)", line="Error: "
             ),
+            Sign("Expected a cuda device, but got: cpu"),
+            Sign("device=cpu supported: cuda", amid="No operator found for"),
+            "(All input tensors need to be on the same GPU|"
+            "Received incompatible devices for jitted)",
+            Sign("(Expected … is_cuda to be true|is_cuda INTERNAL ASSERT FAILED)", line="Error: "),
+            Sign(
+                "Could not run '(flash_attn|xformers|_C)::… with arguments from the 'CPU' backend",
+            ),
+            Sign(
+                "(must be (a |)(CUDA|GPU) tensor…|to be on the same device|to be on (CUDA|GPU)|"
+                "should be on "
+                "the same device|are on different devices|Expected all tensors to be on)",
+                Weight.SYMPTOM,
+                line=IN_AN_ERROR,
+            ),
+            "(Trying to access resource … located in device|"
+            "Attempted to set the storage of a tensor on device)",
         ),
     ),
     Cause(
@@ -117,6 +142,9 @@ CAUSES = (
             "There is no (device rgpu|cuda):#",
             Sign("Invalid CUDA 'device … requested", near=r"device_count\(\): [1-9]"),
             "ranks on this node, but only # GPU",
+            "is not a valid GPU id or is not available",
+            "World size # is larger than the number of available GPUs",
+            "No slot '#' specified on host",
         ),
     ),
     Cause(
@@ -138,7 +166,7 @@ CAUSES = (
             ),
             "(can't create new processes if CUDA is already initialized|CUDA has been initialized "
             "before the notebook_launcher)",
-            Sign("CUDA error: initialization error", Weight.BYSTANDER),
+            Sign("CUDA error: initialization error", Weight.BYSTANDER, not_amid="ggml"),
             "CUDA initialized before forking",
             Sign("Failed setting context: CUDA_ERROR_NOT_INITIALIZED", Weight.SYMPTOM),
             Sign("initialization error", near="DataLoader worker", unless="container"),
@@ -156,7 +184,8 @@ CAUSES = (
         ),
         signs=(
             Sign(
-                "(CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_(NOT|ALLOC|EXECUTION|INTERNAL|INVALID|MAPPING|BAD|ARCH|SUBLIBRARY)",
+                "(CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_(NOT|ALLOC|EXECUTION|INTERNAL|INVALID|"
+                "MAPPING|BAD|ARCH|SUBLIBRARY)",
                 unless="Plan failed|Warning",
             ),
             "(CUFFT_(INTERNAL_ERROR|EXEC_FAILED|ALLOC_FAILED)|cublas runtime error)",
@@ -164,6 +193,17 @@ CAUSES = (
             "computation)",
             "(Failed to get convolution algorithm|Blas (GEMM|SGEMM|xGEMM) launch failed|DNN "
             "library initialization failed)",
+            "(cuSolver|cuBlas|cuSparse) (internal error|execution failed|has not been initialized)",
+            "(gpusolverDnCreate|cusolverDnCreate|gpublasCreate|cublasCreate) … failed",
+            "(On entry to … parameter number # had an illegal value|cublasLt ran into an error)",
+            "(Blas (xGEMV|xGEMMBatched) launch failed|without BLAS support|"
+            "No BLAS support for stream)",
+            "(DNN library is not found|Fail to find the dnn implementation|No algorithm worked)",
+            "(Failed to determine best cudnn convolution algorithm|cuDNN launch failure|Failed to "
+            "call (ThenRnn|DoRnn)(Forward|Backward))",
+            "(cuDNN API failed with status|cuBLAS (API failed with status|failed with status|"
+            "error # "
+            "at)|cuDNN Frontend error)",
         ),
         weight=Weight.SYMPTOM,
         is_reported_late=True,
@@ -179,15 +219,108 @@ CAUSES = (
         ),
         signs=(
             "Segmentation fault",
-            "(exitcode|exit code|return code|exit status|with code) "
-            "(-11|139|-1073741819|3221225477)",
+            Sign(
+                "(exitcode|exit code|return code|exit status|with code) "
+                "(-11|139|-1073741819|3221225477|0xc0000005|0xc000001d|-1073741795|-4|132)",
+                unless="Exit_status ?= ?-",
+            ),
             "(signal SIGSEGV|Signal 11 SIGSEGV|SIGSEGV received|Signals.SIGSEGV|Caught signal "
             "11|(by|of|with) SIGSEGV)",
             "(Windows fatal exception: access violation|Illegal instruction core dumped|double "
             "free (or corruption|detected)|free: invalid pointer)",
             "(malloc: (corrupted|invalid|unaligned)|corrupted (size vs. prev_size|double-linked "
             "list)|munmap_chunk: invalid pointer)",
+            Sign(
+                "Assertion … failed",
+                line=r"\d: .*Assertion \W.*\W failed",
+                unless="thread: ",
+            ),
+            Sign("GGML_ASSERT", line=r"GGML_ASSERT(\(.*\) failed|: \S)"),
+            "(Uncaught SIGSEGV|SIGSEGV: segmentation violation|SIGILL: illegal instruction|signal: "
+            "illegal instruction|Fatal Python error: (Illegal instruction|"
+            "Floating point exception))",
+            "(Floating point exception core dumped|stack smashing detected|"
+            "unexpected fault address|"
+            "has terminated: error:fault|access violation (reading|writing))",
+            # Whatever gives up in native code aborts, so these come after any other sign.
+            Sign(
+                "(Aborted core dumped|Fatal Python error: Aborted|Signal 6 SIGABRT|signal SIGABRT|"
+                "SIGABRT: abort|SIGABRT received|Signals.SIGABRT|signal: aborted)",
+                Weight.BYSTANDER,
+            ),
+            Sign(
+                "(exitcode|exit code|return code|exit status|with code) "
+                "(-6|134|-1073740791|3221226505|0xc0000409)",
+                Weight.BYSTANDER,
+                unless="Exit_status ?= ?-",
+            ),
+            Sign("Check failed", Weight.BYSTANDER, line=r"(^|: )F(\d{4})? .*\] +Check failed: "),
+            Sign("segfault at", line=r"\]: segfault at [0-9a-f]+ ip "),
+            Sign("ggml-cuda.cu:#: CUDA error", Weight.BYSTANDER),
+            "(Caught signal (4|8)|Signal (4 SIGILL|8 SIGFPE)|signal SIG(ILL|FPE)|"
+            "Segfault encountered)",
         ),
         weight=Weight.SYMPTOM,
+        explains=("loader-worker-died",),
+    ),
+    Cause(
+        "loader-worker-died",
+        "A DataLoader worker died, and did not say why.",
+        fault="unknown",
+        retry="no",
+        remedies=(
+            "Run it with `num_workers=0`: an error in the dataset then shows its own traceback.",
+            "If that works, the workers most likely ran out of RAM or of /dev/shm. Use fewer, ask "
+            "for more RAM, and start a container with `--shm-size=8g`.",
+            'On Windows and macOS, start training under `if __name__ == "__main__":`, and define '
+            "the dataset in a module, not in a notebook.",
+        ),
+        signs=(
+            "DataLoader worker pid(|s) … exited unexpectedly",
+            "DataLoader worker pid # is killed by signal: (Aborted|Floating point|Illegal)",
+            "(One or more background workers are no longer alive|"
+            "MultiThreadedAugmenter.abort_event was set)",
+            "(One of the subprocesses has abruptly died during map|"
+            "DataLoader # workers exit unexpectedly)",
+        ),
+        weight=Weight.SYMPTOM,
+    ),
+    Cause(
+        "nan-loss",
+        "The loss or its gradients became NaN or infinite, and training did not recover.",
+        fault="code",
+        retry="no",
+        remedies=(
+            "If it trains in fp16, use bf16, or else fp32: fp16 overflows at 65,504.",
+            "Resume from a checkpoint before it, with a lower learning rate, a warm-up and "
+            "gradient clipping.",
+            "If it is NaN from the first step, or always at one step, check that batch for NaN "
+            "and for labels that are all ignored. `torch.autograd.set_detect_anomaly(True)` "
+            "names the operation.",
+        ),
+        signs=(
+            Sign(
+                "(|train|training|total|avg|mean|step|batch|lm)loss (|tensor|is )nan",
+                Weight.SYMPTOM,
+                line=r"(?i)loss\W{1,5}(tensor\(|is )?nan\b(?! ?[a-z_]*[:=] ?(0|false)$)",
+                unless=r"^(?!.*train).*\b(val|valid|validation|eval|test|best)\W?loss",
+                undone_by=FINITE_LOSS,
+            ),
+            # transformers logs a NaN loss as 0.
+            Sign("'loss': 0.0, 'grad_norm': nan", Weight.SYMPTOM, undone_by=FINITE_LOSS),
+            "Loss is (nan|inf), stopping training",
+            "(Current loss scale already at minimum|Minimum loss scale reached)",
+            "(Loss became infinite or NaN|Model diverged with loss = NaN|NaN loss during training)",
+            "(found NaN in local (forward loss|grad norm)|Unexpected result (nan|inf))",
+            "(returned nan values in its|Invalid loss, terminating training|Training has diverged)",
+            Sign(
+                "((NaN|non-finite|infinite) (|in |detected in |or Inf )(loss|losses|gradients)|"
+                "(loss|gradients) (is|are|became|contains) (NaN|inf|infinite|not finite|"
+                "non-finite)|from `parameters` is non-finite|Tensor had (NaN|Inf) values)",
+                line=r"^[\w.]*(Error|Exception)\b",
+            ),
+            Sign("(grad norm|grad_norm|gradient norm) is (nan|inf|not finite)", line=IN_AN_ERROR),
+            "(FloatingPointError: gradients are Nan/Inf|grad_scale is too small, exiting)",
+        ),
     ),
 )

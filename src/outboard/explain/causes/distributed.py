@@ -136,6 +136,8 @@ CAUSES = (
             "bigger than default world size)",
             "(Loading a checkpoint for MP=# but world size is|ranks disagree on the world size|Two "
             "processes claim rank)",
+            "(attention heads # must be divisible by tensor parallel size|is not equal to "
+            "micro_batch_per_gpu * gradient_acc_step * world_size)",
         ),
     ),
     Cause(
@@ -310,6 +312,11 @@ CAUSES = (
         remedies=(
             "Run again with `NCCL_DEBUG=WARN`, and explain that log. Change no NCCL setting before "
             "you know.",
+            "If its warning names shared memory, enlarge /dev/shm. `NCCL_SHM_DISABLE=1` only hides "
+            "that, and slows the ranks of a node.",
+            "If it names NET/OFI on a Slingshot network, such as Derecho's, set "
+            "`FI_CXI_OPTIMIZED_MRS=false`, `FI_CXI_DISABLE_HOST_REGISTER=1` and "
+            "`NCCL_CROSS_NIC=1`.",
         ),
         signs=(
             "(unhandled system error|ncclSystemError|unhandled cuda "
@@ -341,9 +348,36 @@ CAUSES = (
             Sign("Application timeout caused pair closure", Weight.BYSTANDER),
             "(failed to pass monitoredBarrier|ran for # milliseconds before timing out)",
             "are waiting for remainder of ranks for more than",
+            Sign("RPC call to (execute_model|sample_tokens) timed out", Weight.BYSTANDER),
         ),
         weight=Weight.SYMPTOM,
         is_aftermath=True,
+    ),
+    Cause(
+        "job-hung",
+        "The job hung: it printed nothing more, and did not end by itself.",
+        fault="unknown",
+        retry="no",
+        remedies=(
+            "Find where it stands. `outboard watch` and `outboard launch` print each rank's place "
+            "when a job goes quiet: start with the rank that the others wait for.",
+            "Look for code that only some ranks run, for ranks with different numbers of batches, "
+            "and for a DataLoader or a file that blocks.",
+            "A longer time limit helps only if that place is slow work that prints nothing.",
+        ),
+        signs=(
+            Sign("printed nothing for # s", last_before=("stop", "end")),
+            # Only rank 0 is sure to print more once the ranks have met.
+            Sign(
+                "GLOBAL_RANK: 0, MEMBER: 1/#",
+                unless=r"1/1\b",
+                not_amid="All distributed processes registered",
+                last_before=("stop",),
+            ),
+            Sign("Waiting in store based barrier", last_before=("stop",)),
+        ),
+        explains=("walltime-exceeded",),
+        can_follow=True,
     ),
     Cause(
         "collective-mismatch",

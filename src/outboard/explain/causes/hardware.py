@@ -17,8 +17,8 @@ CAUSES = (
             Sign("uncorrectable ECC error (encountered|detected)", unless=r"\b(no|0) uncorr"),
             "(cudaErrorECCUncorrectable|CUDA_ERROR_ECC_UNCORRECTABLE|uncorrectable double bit "
             "error)",
-            Sign("NVRM: Xid", line=r"Xid \(.*\): (48|64|94|95|140),"),
-            Sign("Xid(| error| code) (48|64|94|95|140)", unless=r"\bno\b|ignor"),
+            Sign("NVRM: Xid", line=r"Xid \(.*\): (48|63|64|94|95|140),"),
+            Sign("Xid(| error| code) (48|63|64|94|95|140)", unless=r"\bno\b|ignor"),
         ),
         explains=("illegal-memory-access", "gpu-unresponsive"),
         is_of_one_gpu=True,
@@ -57,15 +57,21 @@ CAUSES = (
             "(uncorrectable NVLink "
             "error|cudaErrorNvlinkUncorrectable|CUDA_ERROR_NVLINK_UNCORRECTABLE)",
             "peer GPU memory over nvlink or a hardware error",
-            "(SXid PCI|NVLink: fatal error detected)",
-            Sign("NVRM: Xid", line=r"Xid \(.*\): (74|14[4-9]|150),|previous Xid (74|14[4-9])"),
+            "NVLink: fatal error detected",
+            # Lines of detail follow each SXid, and do not say whether it was fatal.
+            Sign("SXid PCI", unless=r"non-?fatal|Severity 0|Data \{"),
+            Sign(
+                "NVRM: Xid",
+                line=r"Xid \(.*\): (74|14[4-9]|150),|previous Xid (74|14[4-9])",
+                unless="non-?fatal",
+            ),
             Sign("Xid(| error| code) (74)", unless=r"\bno\b|ignor"),
         ),
         explains=("illegal-memory-access",),
     ),
     Cause(
         "gpu-unresponsive",
-        "The GPU does not answer.",
+        "The GPU does not answer, or its driver says that it needs a reset.",
         fault="device",
         retry="yes",
         remedies=(
@@ -80,9 +86,15 @@ CAUSES = (
             "Timeout … waiting for RPC (from|response from) GPU",
             "(kgspLogRpcTimeout|GSP RPC timeout detected)",
             "(Starting CUDA took more than|hung at its first CUDA call)",
-            Sign("NVRM: Xid", line=r"Xid \(.*\): (119|120),"),
-            Sign("Xid(| error| code) (119|120)", unless=r"\bno\b|ignor"),
+            Sign("NVRM: Xid", line=r"Xid \(.*\): (62|119|120|143),"),
+            Sign("Xid(| error| code) (62|119|120|143)", unless=r"\bno\b|ignor"),
+            Sign("GPU recovery action changed from", line=r" to 0x0*[1-9a-f]"),  # Xid 154.
+            Sign("Xid(| error| code) 154 … (Reset|Reboot) Required", unless=r"to 0x0+\b"),
+            Sign("NVRM: Xid", line=r"Xid \(.*\): 154,(?!.*changed from).*(Reset|Reboot)"),
+            "(NV_ERR_RESET_REQUIRED|NVMLError_ResetRequired|NV_ERR_GPU_IN_FULLCHIP_RESET)",
+            "GPU Recovery Action : (Reset|Reboot|Drain)",
         ),
         is_of_one_gpu=True,
+        explains=("gpu-held-by-others", "illegal-memory-access", "cuda-init-failed", "job-hung"),
     ),
 )

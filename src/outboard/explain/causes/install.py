@@ -1,6 +1,6 @@
-"""Faults of the installation, the driver or the container."""
+"""Faults of torch's build, the driver or the container."""
 
-from outboard.explain.causes.base import Cause, Sign, Weight
+from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight
 
 CAUSES = (
     Cause(
@@ -42,6 +42,29 @@ CAUSES = (
                 line="^AssertionError$",
                 near=r"assert torch.cuda.is_available\(\)[\s^~]*AssertionError",
             ),
+            Sign("No devices found", line=r"^No devices found\.?$"),
+            "(0 active drivers … There should only be one|Failed to infer device type)",
+            "(Unsloth cannot find any torch accelerator|GPU device not found)",
+            Sign("(no platforms that are instances of gpu are present|Unknown backend (cuda|gpu))"),
+            Sign(
+                "Cannot assign a device for operation … GPU:# but available devices are",
+                unless="GPU:0 \\]",
+            ),
+            Sign("No (|NVIDIA )GPU found", line=r"^\w*(Error|Exception): \w+: "),
+            Sign(
+                "(No GPU/TPU found, falling back to CPU|No visible GPU is found)",
+                Weight.BYSTANDER,
+                is_fallback=True,
+            ),
+            Sign(
+                "(requires (|a |an )(CUDA|GPU|NVIDIA GPU)(| device| GPU)|(GPU|CUDA) is (required|"
+                "needed)|(Could "
+                "not|Cannot|Unable to) (find|detect) (a|any) (GPU|CUDA device)|"
+                "only available for GPU|"
+                "can only be used on CUDA|No (|available )(GPU|GPUs) (|are |is )available)",
+                line=r"^(?!Import)\w*(Error|Exception): ",
+                unless=r"CUDA \W{0,3}\d|toolkit|capabilit|allocation|version",
+            ),
         ),
         weight=Weight.SYMPTOM,
         is_survivable=True,
@@ -49,7 +72,7 @@ CAUSES = (
     ),
     Cause(
         "cpu-only-torch",
-        "This torch was built without CUDA.",
+        "This torch, or the library that the error names, was built without CUDA.",
         fault="environment",
         retry="no",
         remedies=(
@@ -63,6 +86,18 @@ CAUSES = (
             "module 'torch._C' has no attribute "
             "'_cuda_(setDevice|getDevice|getDeviceCount|resetPeakMemoryStats)'",
             "torch … was built without CUDA",
+            Sign("a CUDA-enabled jaxlib is not installed", Weight.BYSTANDER, is_fallback=True),
+            Sign('Could not find registered platform with name: "cuda"', line="Error|^registered"),
+            Sign("has no attribute 'GpuAllocatorConfig'", line=r"Error: .*(cuda|gpu)"),
+            Sign(
+                "(package was not compiled with CUDA|not compiled with (CUDA|GPU) enabled|"
+                "installed CPU "
+                "version|PaddlePaddle is not compiled with CUDA|"
+                "XGBoost version not compiled with GPU)",
+                line=IN_AN_ERROR,
+            ),
+            "Could not run 'aten::empty(_strided|.memory_format)' with arguments from the 'CUDA' "
+            "backend",
         ),
         is_survivable=True,
     ),
@@ -94,6 +129,7 @@ CAUSES = (
             "libnvidia-ml.so|NVIDIA driver is not loaded)",
             Sign("(nvidia-smi: command not found|nvidia-smi: not found)", Weight.BYSTANDER),
             "nvml error: driver not loaded",
+            "(CUDA driver is a stub library|CUDA_ERROR_STUB_LIBRARY)",
         ),
         is_survivable=True,
     ),
@@ -124,6 +160,9 @@ CAUSES = (
             ),
             "nvidia-container-cli: no such file",
             "nvidia-container-cli: initialization error: load library failed",
+            "error gathering device information while adding custom device /dev/nvidia…",
+            "(WSL environment detected but no adapters were found|Auto-detected mode as 'legacy' … "
+            "nvml error: unknown error)",
         ),
         explains=("no-nvidia-driver", "cuda-init-failed"),
     ),
@@ -145,6 +184,9 @@ CAUSES = (
             "toolchain|CUDA_ERROR_UNSUPPORTED_PTX_VERSION|API call is not supported in the "
             "installed CUDA driver)",
             "This container was built for NVIDIA Driver Release",
+            Sign("device kernel image is invalid", Weight.SYMPTOM),
+            Sign("INTERNAL: Could not find the corresponding function", Weight.SYMPTOM),
+            "(cudaErrorCallRequiresNewerDriver|cudaErrorUnsupportedPtxVersion)",
         ),
         explains=("cuda-init-failed",),
     ),
@@ -162,7 +204,8 @@ CAUSES = (
             "API mismatch)",
             "system has unsupported display driver / cuda driver combination",
             "forward compatibility was attempted on non supported HW",
-            "(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH|CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE|cudaError(SystemDriverMismatch|CompatNotSupportedOnDevice))",
+            "(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH|CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE|"
+            "cudaError(SystemDriverMismatch|CompatNotSupportedOnDevice))",
             "kernel version # does not match DSO version",
         ),
         explains=("container-without-gpu", "cuda-init-failed", "no-nvidia-driver"),
@@ -181,81 +224,86 @@ CAUSES = (
             "(no kernel image is "
             "available|cudaErrorNoKernelImageForDevice|CUDA_ERROR_NO_BINARY_FOR_GPU)",
             "is not compatible with the current PyTorch installation",
-            "(PyTorch no longer supports this GPU|cuda capability supported by this "
-            "(library|version of PyTorch))",
+            Sign(
+                "(PyTorch no longer supports this GPU|cuda capability supported by this "
+                "(library|version of PyTorch))",
+                not_amid="of cuda capability 12.1",  # It runs the code for 12.0.
+            ),
             "(Unknown CUDA arch|is not defined for option "
             "'gpu-name'|invalid value for --gpu-architecture)",
             "(CUDA error|CUDA runtime error #|Cuda failure): invalid device function",
             "(only supports Ampere GPUs or newer|too old to be supported by the triton GPU "
             "compiler|which no build of torch # supports)",
             Sign("but your GPU has capability # too new", near="No operator found"),
-        ),
-        is_survivable=True,
-    ),
-    Cause(
-        "cuda-library-conflict",
-        "A CUDA library is missing, or one from another installation was loaded.",
-        fault="environment",
-        retry="no",
-        remedies=(
-            "Take other copies of CUDA, cuDNN and NCCL off `LD_LIBRARY_PATH`, and unload their "
-            "modules. torch brings its own.",
-            "If it goes on, make a new environment, with every package built for one version of "
-            "CUDA.",
-        ),
-        signs=(
+            "(is for sm#…, but was built for sm#|ggml was not compiled with any CUDA arch)",
+            "has no device code compatible with CUDA arch",
             Sign(
-                "undefined symbol: "
-                "(nccl|__nvJitLink|cublas|cudnn|cuda|cupti|cusparse|nvshmem|_ZN#cudnn)…",
-                unless="dlerror|NCCL INFO",
+                "requires device with capability … but your GPU has",
+                amid="No operator found for",
+                not_amid="(wasn't (build|built) with CUDA support|device=cpu supported)",
             ),
+            "(only supported on GPUs with compute capability|is not supported for the current GPU. "
+            "Minimum capability)",
+            "(requires .target sm_# or higher|Current CUDA Device does not support bfloat16)",
+            "(type fp8e4nv not supported in this architecture|"
+            "fp8e4nv data type is not supported on)",
             Sign(
-                "lib(cudnn|cublas|cudart|nccl|cusparse|cusolver"
-                "|cufft|curand|cupti|nvrtc|nvJitLink|nvshmem)…: cannot open shared object",
-                unless="dso_loader|dlerror|NCCL INFO|libnccl-(net|tuner|profiler|env)|Warning|"
-                "providers_tensorrt",
+                "(requires|require|required) (|a GPU with |CUDA )compute capability", line="Error: "
             ),
-            "(cuDNN version incompatibility|Loaded runtime CuDNN "
-            "library|CUDNN_STATUS_(|SUBLIBRARY_)VERSION_MISMATCH)",
-            "(Could not load library (lib|)cudnn|Could not locate cudnn|Unable to load any of "
-            "libcudnn)…",
-            "version lib(cublas|cublasLt|cusparse|cusolver|cufft|nccl|nvJitLink|cudnn…|cudart)"
-            ".so.# not (defined|found)",
-            "Error loading … (cudnn|cublas|cusparse|cufft|nvrtc)… dll or one of its dependencies",
-            "Library (libcublas|libcudnn|cublas|cudnn)… is not found or cannot be loaded",
-            "(were compiled with different CUDA(| major) versions|libcublas.so… not found in the "
-            "system path)",
-        ),
-        is_survivable=True,
-    ),
-    Cause(
-        "cuda-toolkit-mismatch",
-        "Building an extension needs a CUDA toolkit that matches torch, and found none or another.",
-        fault="environment",
-        retry="no",
-        remedies=(
-            "Install or load the toolkit of the version in `torch.version.cuda`, and set "
-            "`CUDA_HOME` to it.",
-            "Or install a prebuilt wheel of the extension. torch itself needs no toolkit.",
-        ),
-        signs=(
-            "The detected CUDA version # mismatches",
-            "(CUDA_HOME environment variable is not set|CUDA_HOME does not exist)",
+            "(out of resource: shared memory, Required|Cannot select: intrinsic %llvm.nvvm)",
+            "(ptxas does not support CC|Unsupported CUDA arch)",
             Sign(
-                "Installed CUDA version # does not match the version torch was compiled with",
-                not_amid="since the APIs are compatible",
+                "was not built with CUDA kernel binaries compatible",
+                amid="CUDA_ERROR_INVALID_(HANDLE|PTX)",
             ),
-            "Unsupported gpu architecture",  # nvcc's words: the toolkit is too old or too new.
-            "fatal error: (cuda|cuda_runtime|cuda_runtime_api|cusparse|cublas_v2).h: No such file",
-            Sign("is only supported on CUDA # and above", line="Error: "),
-            "version of Cuda that does not match the version used to compile Pytorch",
+            "(cudaErrorInvalidDeviceFunction|hipErrorNoBinaryForGpu|"
+            "HIP error: invalid device function)",
             Sign(
-                "(No such file or directory: …/bin/nvcc|nvcc: (|command )not found|nvcc was not "
-                "found)",
+                "(invalid device function|no kernel found to launch)",
                 Weight.SYMPTOM,
+                line=IN_AN_ERROR,
+            ),
+            Sign(
+                "(Unsupported (|GPU )(compute capability|SM)|"
+                "compute capability … (is not supported|or higher "
+                "is required)|requires (sm|sm_)# or|(Ampere|Hopper) (|GPUs )or (newer|later))",
+                Weight.SYMPTOM,
+                line=IN_AN_ERROR,
             ),
         ),
         is_survivable=True,
+    ),
+    Cause(
+        "cuda-not-supported",
+        "The program used a part of CUDA that this GPU or its driver lacks, as old and virtual "
+        "GPUs do.",
+        fault="environment",
+        retry="node",
+        remedies=(
+            "Use PyTorch's plain allocator: unset `PYTORCH_CUDA_ALLOC_CONF` and "
+            "`PYTORCH_ALLOC_CONF`. `expandable_segments` and `cudaMallocAsync` need such parts.",
+            "Under WSL or on a virtual GPU, do without pinned and unified memory, paged "
+            "optimizers and sharing tensors between processes.",
+            "Update the driver. On a virtual GPU, ask the administrator to check its licence and "
+            "to enable unified memory.",
+        ),
+        signs=(
+            "(CUDA error|CUDA driver error|CUDA runtime error|Cuda failure|Triton Error CUDA)(| #)"
+            ": operation not supported",
+            Sign("(CUDA_ERROR_NOT_SUPPORTED|cudaErrorNotSupported)", unless="warn|NCCL INFO"),
+            "(OS call failed or operation not supported on this OS|Error 801: operation not "
+            "supported|Error operation not supported at line)",
+            Sign(
+                "(UVA is not available|not supported on this device)", line=r"(?i)Error: .*(cu|UVA)"
+            ),
+            "target device or backend do not support efficient",
+            Sign(
+                "operation not supported",
+                Weight.SYMPTOM,
+                line=r"(CUDA|\bcu[A-Z]|\bcuda[A-Z]).*operation not supported",
+                unless="warn|INFO",
+            ),
+        ),
     ),
     Cause(
         "cuda-init-failed",
@@ -276,7 +324,24 @@ CAUSES = (
             Sign("Unexpected error from cudaGetDeviceCount", Weight.SYMPTOM),
             "cuDevicePrimaryCtxRetain: CUDA_ERROR_UNKNOWN",
             Sign("(999, CUDA_ERROR_UNKNOWN|CUDA error: unknown error)", Weight.BYSTANDER),
+            "cudaGetDeviceCount … Error (2: out of memory|304: OS call failed)",
+            "(cuInit|cuInit 0 failed): CUDA_ERROR_(OUT_OF_MEMORY|OPERATING_SYSTEM|NOT_INITIALIZED)",
+            Sign("failed to initialize CUDA: (unknown error|initialization error|out of memory)"),
+            Sign("no supported devices found for platform CUDA", Weight.SYMPTOM),
+            Sign("in function ggml_cuda_init at", Weight.SYMPTOM),
+            Sign(
+                "(unknown error|cudaErrorUnknown|CUDA_ERROR_UNKNOWN)",
+                Weight.BYSTANDER,
+                line=r"(?i)(error|fail).*cuda.{0,40}(unknown.error|error.?unknown)|cuda (fail|"
+                r"error).{0,30}unknown error",
+                unless="warn|NCCL",
+            ),
+            Sign(
+                "(Error at driver init|CUDA initialization failure|cudaErrorInitializationError)",
+                Weight.SYMPTOM,
+            ),
         ),
+        explains=("cuda-not-supported",),
     ),
     Cause(
         "fabric-manager-not-ready",
@@ -294,48 +359,5 @@ CAUSES = (
             "manager)",
         ),
         explains=("cuda-init-failed",),
-    ),
-    Cause(
-        "nccl-not-built",
-        "This torch has no NCCL.",
-        fault="environment",
-        retry="no",
-        remedies=(
-            'On Windows, macOS and CPU builds, use `backend="gloo"`. On Linux with GPUs, install a '
-            "CUDA build of torch.",
-        ),
-        signs=(
-            "Distributed package doesn't have NCCL built in",
-            Sign(
-                "(NCCL support is not compiled|PyTorch is not compiled with NCCL support)",
-                unless="Warning: PyTorch",
-            ),
-        ),
-    ),
-    Cause(
-        "wrong-python-env",
-        "The job ran in a Python environment that does not have torch.",
-        fault="environment",
-        retry="no",
-        remedies=(
-            'Activate the environment inside the job script. For conda, first run `source "$(conda '
-            'info --base)/etc/profile.d/conda.sh"`.',
-            "Print `which python` there, to see which one it got.",
-        ),
-        signs=(
-            Sign("No module named 'torch'", unless=r"named .?torch[._-]"),
-            "(torchrun|conda|accelerate|deepspeed|python|python3): (command not found|not found|No "
-            "such file or directory)",
-            "command not found: (torchrun|conda|python)",
-            "'(torchrun|conda)' is not recognized as",
-            "conda: error: argument COMMAND: invalid choice: 'activate'",
-            Sign("activate: No such file or directory", line=r"line \d+: "),
-            "(Run 'conda init' before 'conda activate'|shell has not been properly configured to "
-            "use 'conda activate')",
-            "(EnvironmentNameNotFound|Could not find conda environment|bin/activate: No such file "
-            "or directory)",
-            Sign("torchrun", line=r"^\S+: \S+ \d+: torchrun\W"),
-        ),
-        is_survivable=True,
     ),
 )

@@ -1,6 +1,6 @@
 """Running out of memory, or into a limit of the system."""
 
-from outboard.explain.causes.base import Cause, Sign, Weight
+from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight
 
 # torchrun's summary also lists the ranks that it killed itself, after another had failed.
 _KILLED_BY_LAUNCHER = "(forcefully exiting via|first observed failure … exitcode: 1 pid)"
@@ -19,11 +19,15 @@ CAUSES = (
             "Use a smaller batch, and accumulate gradients over several to keep its effect.",
             "Train in bf16 under autocast, and use activation checkpointing.",
             "If the weights and the optimizer alone fill the GPU, shard them with FSDP, or use a "
-            "larger GPU.",
+            "larger GPU. On several nodes, use FSDP across them and tensor parallelism only within "
+            "one.",
             "examples/train_distributed.py shows these: --accumulate, --mixed-precision, "
             "--checkpoint-activations and --strategy fsdp.",
             "Drop tensors that are kept between steps: log `loss.item()`, and evaluate under "
-            "`torch.no_grad()`.",
+            "`torch.no_grad()`. `torch.cuda.memory_summary()` at each step shows whether use "
+            "grows.",
+            "In a notebook, `del` the last run's model and optimizer, or restart the kernel. "
+            "`torch.cuda.empty_cache()` alone does not help: PyTorch does that before it fails.",
             _CHECK_OTHERS,
         ),
         signs=(
@@ -40,13 +44,52 @@ CAUSES = (
             "(Dst tensor is not initialized|ResourceExhaustedError … failed to allocate memory)",
             "(No executable batch size found|cuMemAlloc failed: out of memory)",
             Sign("CUDA_ERROR_OUT_OF_MEMORY", line=r"\wError: "),
-            "cudaGetDeviceCount … Error 2: out of memory",
             "RESOURCE_EXHAUSTED: (Out of memory|Failed to allocate request)",
             "cupy.cuda.memory.OutOfMemoryError",
             Sign("Failed to CUDA (calloc|malloc)(| async) # bytes", Weight.SYMPTOM),
             "No available memory for the cache blocks",
             Sign("(CUBLAS|CUDNN|CUSOLVER|CUSPARSE)_STATUS_ALLOC_FAILED", Weight.BYSTANDER),
             "Out of memory allocating # bytes",
+            "(tokens that can be stored in|is larger than the available) KV cache",
+            "Not enough memory. Please try to increase --mem-fraction-static",
+            "(Some modules are dispatched on the CPU or the disk|"
+            "offload the whole model to the disk)",
+            Sign(
+                "(failed to allocate (CUDA|ROCm)# buffer|unable to allocate (CUDA#|ROCm#|backend) "
+                "buffer|failed to allocate buffer for kv cache)",
+            ),
+            Sign("(CUDA error # at … out of memory|Error out of memory at line)"),
+            "(cudaGetLastError|cudaMalloc…|cuMemCreate…|cuModuleLoad…) failed: out of memory",
+            "(Out of memory while trying to allocate|RESOURCE_EXHAUSTED: Failed to load in-memory)",
+            "RESOURCE_EXHAUSTED: … (Out of memory|CUDA_ERROR_OUT_OF_MEMORY|"
+            "failed to allocate memory)",
+            "(Triton Error [CUDA]: out of memory|CUDA Error: out of memory at)",
+            Sign(
+                "(Failed to allocate memory for requested buffer|"
+                "Allocation on device # would exceed)",
+                line="(?i)error|fail",
+            ),
+            Sign("Allocator GPU_#_bfc ran out of memory", Weight.BYSTANDER, unless="not a failure"),
+            "(MPS backend|XPU|NPU) out of memory",
+            "(ErrorOutOfDeviceMemory|hipErrorOutOfMemory|Out of memory error on GPU)",
+            # Every wrapper of CUDA has its own way to say so.
+            Sign(
+                "(out of memory|out of (GPU|device|video) memory|OutOfMemory)",
+                Weight.SYMPTOM,
+                line=r"(?i)^(?=.*(error|fail|exception))(?=.*(cuda|\bcu[A-Z]|gpu|vram|\bTRT\b))",
+                unless=r"more than 1EB|warn|from device|cuda_(driver|executor)\.cc|pinned|"
+                r"MallocHost|"
+                r"cudaGetDeviceCount|cuInit|initialize CUDA|may |might |possibl|likely|\?|"
+                r"Killed process",
+            ),
+            Sign(
+                "(Insufficient|not enough) (|free |available )(VRAM|GPU memory|video memory|"
+                "GPU video "
+                "memory|GPU RAM|device memory|CUDA memory|memory on the GPU)",
+                Weight.SYMPTOM,
+                line=IN_AN_ERROR,
+                unless=r"\?",
+            ),
         ),
         is_survivable=True,
         only_without_figures=(_CHECK_OTHERS,),
@@ -61,12 +104,17 @@ CAUSES = (
             "Use a free GPU from your allocation. `outboard watch --retry -- COMMAND` finds one.",
             "If the holder is an old job of yours, `outboard gpus --free-mine` ends it. Otherwise "
             "ask its owner.",
+            "Memory that stays in use after a run belongs to a process that still lives, such as a "
+            "notebook's kernel. End it, or there `del` the tensors and call "
+            "`torch.cuda.empty_cache()`. If no holder shows, restart the container that ran it.",
         ),
         signs=(
             "(device|devices|device s) (is/are|are|is) busy or unavailable",
-            "(cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE|CUDA_ERROR_DEVICE_ALREADY_IN_USE)",
+            "(cudaErrorDevicesUnavailable|CUDA_ERROR_DEVICE_UNAVAILABLE|"
+            "CUDA_ERROR_DEVICE_ALREADY_IN_USE)",
             "exclusive-thread device already in use",
             "Free memory on device … on startup is less than desired",
+            "The memory capacity is unbalanced. Some GPUs may be occupied",
         ),
         explains=("cuda-oom",),
         is_of_one_gpu=True,
@@ -77,7 +125,8 @@ CAUSES = (
         fault="environment",
         retry="no",
         remedies=(
-            "Ask the scheduler or the container for more RAM.",
+            "Ask the scheduler or the container for more RAM: `outboard job new --ram SIZE`, or "
+            "Slurm's `--mem`.",
             "Use fewer DataLoader workers, and load weights and data once for each node, not for "
             "each rank.",
             "A bare SIGKILL makes this likely, not certain. `dmesg`, `sacct` or `qstat -xf` can "
@@ -110,9 +159,9 @@ CAUSES = (
             Sign("killed by signal: Killed", near=r"\A(?![\s\S]*Exception ignored)"),
             Sign("killed by signal: Killed", Weight.SYMPTOM),
             Sign(
-                "(exitcode|exit code|return code|exit status|exited with code|with code) (-9|137)",
+                "(exitcode|exit code|return code|exit status|with code|error code) (-9|137)",
                 Weight.SYMPTOM,
-                unless="exitcode +:",
+                unless="exitcode +:|Exit_status ?= ?-",
             ),
             Sign("(exitcode : -9|Signal 9 SIGKILL)", Weight.SYMPTOM, not_amid=_KILLED_BY_LAUNCHER),
             Sign(
@@ -126,7 +175,32 @@ CAUSES = (
                 line=r"^Killed$|\d+ Killed\s|task[s ][\d ,-]+: Killed|\bkilled +python|\] ?Killed$",
                 not_amid="(code 1. Forcefully terminating|Received sigquit from a child)",
             ),
+            "(Torch: not enough memory: you tried to allocate|model requires more system memory)",
+            "(killed due to memory pressure|RayOutOfMemoryError: More than)",
+            Sign("Exit_status=-(26|27)", line="Exit_status"),  # PBS's codes for its memory limits.
+            Sign(
+                "(failed to allocate CPU buffer|unable to allocate (CPU|CUDA_Host) buffer|"
+                "runner process "
+                "(has terminated|no longer running): (|-1 )signal: killed)",
+                Weight.SYMPTOM,
+            ),
+            Sign(
+                "(A worker died or was killed while executing|Worker unexpectedly exits with a "
+                "connection error code)",
+                Weight.BYSTANDER,
+            ),
+            "(crashed after using all available RAM|tried to allocate more memory than is "
+            "available)",
+            Sign(
+                "(Cannot allocate memory|Failed to allocate memory|"
+                "memory allocation of # bytes failed)",
+                Weight.BYSTANDER,
+                line=r"(OS|Runtime|Memory)Error: |fork: |os error 12|^memory allocation",
+                unless="cuda|gpu|ibv_|NCCL|static TLS",
+            ),
+            Sign("exit codes of the workers are SIGKILL", Weight.BYSTANDER),
         ),
+        explains=("loader-worker-died", "job-hung"),
     ),
     Cause(
         "shm-too-small",
@@ -160,7 +234,7 @@ CAUSES = (
                 Weight.SYMPTOM,
             ),
         ),
-        explains=("disk-full",),
+        explains=("disk-full", "loader-worker-died"),
     ),
     Cause(
         "too-many-open-files",
@@ -214,5 +288,37 @@ CAUSES = (
             "enforce fail at inline_container.cc:# unexpected pos",
             Sign("Not enough (free|disk) space", line="Error"),
         ),
+    ),
+    Cause(
+        "filesystem-error",
+        "A disk or a shared filesystem failed to read or write.",
+        fault="environment",
+        retry="node",
+        remedies=(
+            "Run it again from the last checkpoint: on a shared filesystem this often passes. Do "
+            "not trust the last file that was written.",
+            "If it comes back, give the administrator the path, the node and the time.",
+            "Keep caches and many small files on the node's own disk: set `TMPDIR`, "
+            "`TRITON_CACHE_DIR` and `HF_DATASETS_CACHE`.",
+        ),
+        signs=(
+            # A terminal that has gone gives the same error to whatever prints.
+            Sign(
+                "Input/output error",
+                near=r"\A(?![\s\S]*(print\(|std(out|err|in)\b|tqdm|termios|\bpty\b|input\())",
+                unless="NCCL|ibv_|NET/|NVRM|modprobe|/dev/(tty|pts|nvidia)|nvidia-",
+            ),
+            "Stale (|NFS )file handle",
+            Sign(
+                "(Transport endpoint is not connected|Cannot send after transport endpoint "
+                "shutdown)",
+                line=r"[ '\"]/\w|Errno 108",
+                unless="NCCL|gloo|c10d|socket",
+            ),
+            Sign("Read-only file system", line=r"Error: "),
+            "([Errno 37] No locks available|Structure needs cleaning)",
+            Sign("(nfs: server … not responding|LustreError … evicted)", Weight.SYMPTOM),
+        ),
+        is_survivable=True,
     ),
 )

@@ -136,6 +136,7 @@ CAUSES = (
                 near=r"\[rgpu\]|rgpu-server|RGPU_SERVER|\bshim\b",
             ),
         ),
+        explains=("cuda-not-supported",),
     ),
     Cause(
         "parameter-swap-failed",

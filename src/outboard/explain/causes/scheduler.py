@@ -14,7 +14,8 @@ CAUSES = (
         retry="no",
         remedies=(
             "Ask for more time, or save checkpoints and resume from the last in a new job.",
-            "In Slurm, `--signal=USR1@120` warns the job two minutes before.",
+            "A job from `outboard job new --requeue N` sends each rank SIGUSR1 before the limit, "
+            "so that it can save, and is queued again at most N times.",
         ),
         signs=(
             "DUE TO TIME LIMIT",
@@ -24,6 +25,7 @@ CAUSES = (
             "(limit|time))",
             "(TERM_RUNLIMIT|has exceeded its time limit|Job was active longer than specified "
             "deadline|enforced h_rt)",
+            Sign("Exit_status=-(28|29)", line="Exit_status"),  # PBS's codes for its time limits.
         ),
         can_follow=True,
     ),
@@ -32,12 +34,51 @@ CAUSES = (
         "The scheduler took the job's nodes away. The job did nothing wrong.",
         fault="scheduler",
         retry="yes",
-        remedies=("Submit it again, and resume from the last checkpoint.",),
-        signs=(
-            "DUE TO (PREEMPTION|JOB REQUEUE|NODE FAILURE)",
-            "(TERM_PREEMPT|has been preempted|Preempted by (|a )(pod|higher))",
-            "(error: Node failure on|job preempted|this job is preempted)",
+        remedies=(
+            "Resume from the last checkpoint. `outboard job why ID` says whether the scheduler has "
+            "queued the job again: if not, submit it again.",
+            "A job from `outboard job new --requeue N` passes the scheduler's warning to each rank "
+            "as SIGUSR1, and is queued again. `--qos` can choose a class that is not preempted.",
         ),
+        signs=(
+            "DUE TO (PREEMPTION|JOB REQUEUE)",
+            "(TERM_PREEMPT|has been preempted|Preempted by (|a )(pod|higher))",
+            "(job preempted|this job is preempted)",
+        ),
+        can_follow=True,
+        explains=("job-hung",),
+    ),
+    Cause(
+        "node-failure",
+        "A node failed, or could not start the job. The job did nothing wrong.",
+        fault="scheduler",
+        retry="node",
+        remedies=(
+            "Submit it again without that node, as with `sbatch --exclude=NODE`, and resume from "
+            "the last checkpoint.",
+            "Tell the administrator the job's id, the node and the time. `outboard job why ID` "
+            "shows the scheduler's record.",
+        ),
+        signs=(
+            "(DUE TO NODE FAILURE|error: Node failure on)",
+            Sign("NODE_FAIL", line=r"(^|[\s=|])NODE_FAIL\b", unless="mail|,NODE_FAIL|NODE_FAIL,"),
+            Sign(
+                "(Task launch for … failed on node|Application launch failed)",
+                unless="Unable to layout|Invalid generic|Invalid job id|already",
+            ),
+            "execve: … slurm_script: (No such file|Permission denied)",
+            "(Job credential expired|Invalid job credential|slurmstepd failed to send return code)",
+            "(Prolog (|launch )failure|Prolog hung on node|Job prolog failed|"
+            "launch failed requeued "
+            "held|Something is wrong with the boot of the nodes|Slurmd could not (execve|connect))",
+            Sign("Munge (encode|decode) failed", Weight.SYMPTOM),
+            # A negative status is PBS's own code, and no signal.
+            Sign("Exit_status=-(1|2|3|4|5|6|7|8|9|14|20)", line="Exit_status"),
+            "(Job cannot be executed|PBS: job killed: node # … requested job (die|terminate))",
+            "(ORTE|PRTE) has lost communication with (a|its) remote daemon",
+            "(has been marked dead because the detector|actor is dead because its node has died)",
+        ),
+        explains=("job-hung", "job-preempted"),
         can_follow=True,
     ),
     Cause(
@@ -94,6 +135,7 @@ CAUSES = (
                 line=r"^qsub: (?!waiting|(?i:warning)|job \S+ (ready|completed))",
             ),
             Sign("Unable to create step for job", unless="completing|completed"),
+            "Unable to layout tasks on given cpus",
         ),
         is_survivable=True,
     ),
@@ -103,8 +145,9 @@ CAUSES = (
         fault="scheduler",
         retry="no",
         remedies=(
-            "`outboard job why ID` says why it waits. Ask for fewer GPUs or less time, give back "
-            "what you hold idle, or wait.",
+            "`outboard job why ID` says why it waits, and shows the queue and what is left of your "
+            "allocation.",
+            "Ask for fewer GPUs or less time, give back what you hold idle, or wait.",
         ),
         signs=(
             "No GPUs available for allocation",
@@ -120,6 +163,9 @@ CAUSES = (
             "(JobState=PENDING Reason|PD 0:00 # (Resources|Priority|QOS|Assoc|ReqNodeNotAvail))",
             "(No available node types can fulfill resource request|Waiting for creating a "
             "placement group)",
+            "(Placement group creation timed out|is pending and cannot currently be scheduled|"
+            "Cannot "
+            "provide a placement group of|resource request cannot be scheduled right now)",
         ),
         is_survivable=True,
     ),

@@ -21,8 +21,8 @@ CAUSES = (
         retry="no",
         remedies=(
             "Accumulate gradients over several batches, under `no_sync()`.",
-            "Check with `NCCL_DEBUG=INFO` that NCCL uses the fast network and not sockets. Keep "
-            "tensor parallelism within a node.",
+            "Check with `NCCL_DEBUG=INFO` that NCCL uses the fast network and not sockets.",
+            "Keep tensor parallelism within a node, and use FSDP across nodes.",
         ),
     ),
     Cause(

@@ -54,7 +54,9 @@ _LOWER = bytes(range(256)).lower()
 def without_escapes(data: bytes) -> bytes:
     """Drop what a terminal would not show: its escape codes, and NULs, as a network disk leaves."""
     data = data.replace(b"\0", b"")
-    has_any = any(start in data for start in (b"\x1b", b"u001b", b"#033", b"^["))
+    # One byte is found far more quickly than several.
+    starts = (b"\x1b", b"\\u001b", b"#033", b"^[")
+    has_any = any(start[0] in data and start in data for start in starts)
     return _ESCAPES.sub(b"", data) if has_any else data
 
 

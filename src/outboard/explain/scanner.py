@@ -149,7 +149,10 @@ class Scanner:
 
     def _scan(self, text: bytes, is_last: bool) -> None:
         squeezed = squeeze_lines(text)
-        rules = signs.candidates(squeezed)
+        # Of a run of such lines, as of NaN losses, only the first is wanted.
+        begun = {each.undone_by for each in self._findings.all() if each.file == self._file} - {""}
+        going_on = {words for words in begun if not _compiled(words.encode()).search(text)}
+        rules = [rule for rule in signs.candidates(squeezed) if rule.sign.undone_by not in going_on]
         if not rules and TRACEBACK not in squeezed:
             return
         lines, margin = Lines(text, self._first_number, is_last), CONTEXT_BYTES - 512

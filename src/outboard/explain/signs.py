@@ -4,6 +4,7 @@ One pass of RE2 over a stretch tells which few signs may be in it, which keeps a
 """
 
 import functools
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -55,7 +56,8 @@ class Rule:
 
 
 def _pattern(words: str) -> bytes:
-    return b"".join(_SYMBOLS.get(letter) or squeeze(letter.encode()) for letter in words)
+    parts = re.split("([(|)#…])", words)
+    return b"".join(_SYMBOLS.get(part) or squeeze(part.encode()) for part in parts)
 
 
 @functools.cache
@@ -65,17 +67,23 @@ def compiled(words: str) -> re.Pattern[bytes]:
     return re.compile(b"|".join(dict.fromkeys(spellings)))
 
 
-def _spellings(words: str) -> Iterator[str]:
-    if choice := re.search(r"\(([^()]*)\)", words):
-        for option in choice[1].split("|"):
-            yield from _spellings(words[: choice.start()] + option + words[choice.end() :])
-    else:
-        yield words
+def _spellings(words: str) -> list[str]:
+    groups = [[[""]]]  # For each open bracket, the spellings of each of its choices so far.
+    for part in re.split("([(|)])", words):
+        if part == "(":
+            groups.append([[""]])
+        elif part == "|":
+            groups[-1].append([""])
+        else:
+            ends = list(itertools.chain(*groups.pop())) if part == ")" else [part]
+            groups[-1][-1] = [start + end for start in groups[-1][-1] for end in ends]
+    return list(itertools.chain(*groups[0]))
 
 
 def _anchors(words: str) -> bytes:
     """The longest gapless part of each spelling. Gaps would make RE2's table too large."""
-    parts = {max(map(_pattern, spelling.split("…")), key=len) for spelling in _spellings(words)}
+    spellings = _spellings(words) if "…" in words else [words]
+    parts = {max(map(_pattern, spelling.split("…")), key=len) for spelling in spellings}
     return b"|".join(sorted(parts)).replace(_SYMBOLS["#"], b"[0-9]+")
 
 

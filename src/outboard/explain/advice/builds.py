@@ -10,7 +10,8 @@ ADVICE = (
     Advice(
         "unsupported-gpu-arch",
         "If the GPU has no bf16",
-        "(Bfloat16 is only supported on GPUs|does not support bfloat16|bf16' requires .target)",
+        "(Bfloat16 is only supported on GPUs|does not support bfloat16|doesn't support bf16|"
+        "bf16' requires .target)",
         ("Use float16 (vLLM: `--dtype half`), or a GPU of the Ampere generation or later.",),
         is_whole=True,
         summary="This GPU is too old for bf16.",
@@ -24,6 +25,18 @@ ADVICE = (
             "No build of FlashAttention 2 runs on this one.",
         ),
         is_whole=True,
+    ),
+    Advice(
+        "unsupported-gpu-arch",
+        "If attention finds no kernel",
+        "No available kernel. Aborting",
+        (
+            "Allow `SDPBackend.MATH` wherever the program limits the kernels of attention, or give "
+            "it float16. The warnings above say why each kernel was refused.",
+        ),
+        is_whole=True,
+        summary="None of the attention kernels that the program allows runs this input on this "
+        "GPU.",
     ),
     Advice(
         "unsupported-gpu-arch",

@@ -166,7 +166,7 @@ ADVICE = (
     Advice(
         "host-oom-kill",
         "If Ray only says that a worker died",
-        "(A worker died or was killed while executing|Worker unexpectedly exits with a connection)",
+        "(A worker died or was killed|Worker unexpectedly exits|(actor|worker) died unexpectedly)",
         (
             "Look for `Out of memory` in that node's `dmesg`, and explain the worker's own log, "
             "under /tmp/ray/session_latest/logs.",

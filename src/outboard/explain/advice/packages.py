@@ -99,6 +99,14 @@ ADVICE = (
     ),
     Advice(
         "package-mismatch",
+        "If the error names what to upgrade",
+        "(You can update Transformers|Please (upgrade|update|downgrade)|users to upgrade torch)",
+        ("Install the version that the error asks for, and then run `pip check`.",),
+        not_amid="(jaxlib|undefined symbol)",
+        is_whole=True,
+    ),
+    Advice(
+        "package-mismatch",
         "For NumPy",
         "(size changed, may indicate binary|Numpy is not available|multiarray failed to import)",
         ('Run `pip install "numpy<2"`, or upgrade the package that was built for NumPy 1.',),

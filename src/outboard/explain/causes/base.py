@@ -36,6 +36,16 @@ class Sign:
     last_before: tuple[Literal["stop", "end"], ...] = ()
 
 
+def cuda_error(numbers: str) -> Sign:
+    """Extensions often give only CUDA's number for an error. These are as `a|b`."""
+    return Sign(
+        "(CUDA|cuda runtime|cuda execution|CUDA call)(| failed with| returned) error(| code)"
+        f"(| is) ({numbers})",
+        Weight.SYMPTOM,
+        unless="warn",
+    )
+
+
 @dataclass(frozen=True)
 class Advice:
     """Remedies for one cause, where the words around its sign tell more of the case."""

@@ -1,8 +1,9 @@
 """Mistakes in a program that show on one GPU."""
 
-from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight
+from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight, cuda_error
 
 FINITE_LOSS = r"(?i:loss)\W{1,5}(tensor\()?[0.]*[1-9]"
+_EXITED = "(exitcode|exit code|return code|exit status|with code|no longer running:) "
 
 CAUSES = (
     Cause(
@@ -23,6 +24,9 @@ CAUSES = (
             "device-side assert triggered",
             "(cudaErrorAssert|CUDA_ERROR_ASSERT)",
             "block: [#], thread: [#] Assertion",
+            cuda_error("710"),
+            "Assertion `(t >= 0 && t < n_classes|srcIndex < srcSelectDimSize|"
+            "input_val >= zero && input_val <= one)` failed",
         ),
         explains=("illegal-memory-access",),
         is_reported_late=True,
@@ -53,6 +57,12 @@ CAUSES = (
                 Weight.SYMPTOM,
             ),
             "(Memory access fault by GPU|cudaErrorMisalignedAddress)",
+            cuda_error("700|716"),
+            Sign(
+                "(illegal memory access|Warp (Out of range|Illegal) address)",
+                Weight.SYMPTOM,
+                line=IN_AN_ERROR,
+            ),
         ),
         is_reported_late=True,
     ),
@@ -118,6 +128,17 @@ CAUSES = (
             ),
             "(Trying to access resource … located in device|"
             "Attempted to set the storage of a tensor on device)",
+            Sign("(cuda:# and cpu|cpu and cuda:#)", Weight.SYMPTOM, line=IN_AN_ERROR + ".*device"),
+            Sign(
+                "(but found at least two devices|but got … is on (cpu|"
+                "cuda:#), different from other tensors)"
+            ),
+            Sign(
+                "Expected object of type torch.(cuda.|)(Float|Long|Double|"
+                "Byte)Tensor but found type",
+                line=r"type torch\.cuda\..*type torch\.[A-Z]|type torch\.[A-Z].*type torch\.cuda",
+            ),
+            Sign("Cannot assign (|node |edge )feature … on device", line=IN_AN_ERROR),
         ),
     ),
     Cause(
@@ -145,6 +166,7 @@ CAUSES = (
             "is not a valid GPU id or is not available",
             "World size # is larger than the number of available GPUs",
             "No slot '#' specified on host",
+            cuda_error("101"),
         ),
     ),
     Cause(
@@ -204,6 +226,15 @@ CAUSES = (
             "(cuDNN API failed with status|cuBLAS (API failed with status|failed with status|"
             "error # "
             "at)|cuDNN Frontend error)",
+            "(GetBlasGemmAlgorithms|(failed|unable) to create (cublas|cudnn|cusolver|"
+            "cuFFT) (handle|batched plan|plan))",
+            "(Blas (GEMV|xGEMV) launch failed|cuBLAS call failed|"
+            "cublas error: the GPU program failed)",
+            Sign(
+                "(cuFFT|cusolver|cusparse|cuRAND|cuDNN|cuBLAS) error",
+                line=r"Error: (?i:cu\w+ error)",
+            ),
+            "(No valid engine configs|Autotuning failed for HLO|All algorithms tried for … failed)",
         ),
         weight=Weight.SYMPTOM,
         is_reported_late=True,
@@ -220,8 +251,7 @@ CAUSES = (
         signs=(
             "Segmentation fault",
             Sign(
-                "(exitcode|exit code|return code|exit status|with code) "
-                "(-11|139|-1073741819|3221225477|0xc0000005|0xc000001d|-1073741795|-4|132)",
+                _EXITED + "(-11|139|-4|132|-8|136|-1073741819|3221225477|0xc0000005)",
                 unless="Exit_status ?= ?-",
             ),
             "(signal SIGSEGV|Signal 11 SIGSEGV|SIGSEGV received|Signals.SIGSEGV|Caught signal "
@@ -235,7 +265,7 @@ CAUSES = (
                 line=r"\d: .*Assertion \W.*\W failed",
                 unless="thread: ",
             ),
-            Sign("GGML_ASSERT", line=r"GGML_ASSERT(\(.*\) failed|: \S)"),
+            Sign("(GGML|LLAMA|WHISPER)_ASSERT", line=r"_ASSERT(\(.*\) failed|: \S)"),
             "(Uncaught SIGSEGV|SIGSEGV: segmentation violation|SIGILL: illegal instruction|signal: "
             "illegal instruction|Fatal Python error: (Illegal instruction|"
             "Floating point exception))",
@@ -249,16 +279,36 @@ CAUSES = (
                 Weight.BYSTANDER,
             ),
             Sign(
-                "(exitcode|exit code|return code|exit status|with code) "
-                "(-6|134|-1073740791|3221226505|0xc0000409)",
+                _EXITED + "(-6|134|-107374#|322122#|0xc0000#(|a|d|fd)|1844674407263#)",
                 Weight.BYSTANDER,
-                unless="Exit_status ?= ?-",
+                unless="Exit_status ?= ?-|0xc000013a|3221225786|1073741510",  # The last are Ctrl-C.
             ),
-            Sign("Check failed", Weight.BYSTANDER, line=r"(^|: )F(\d{4})? .*\] +Check failed: "),
+            Sign(
+                "Check failed",
+                Weight.BYSTANDER,
+                line=r"^Check failed: |\bF(\d{4})? .*\] +Check failed: ",
+            ),
             Sign("segfault at", line=r"\]: segfault at [0-9a-f]+ ip "),
             Sign("ggml-cuda.cu:#: CUDA error", Weight.BYSTANDER),
             "(Caught signal (4|8)|Signal (4 SIGILL|8 SIGFPE)|signal SIG(ILL|FPE)|"
             "Segfault encountered)",
+            Sign(
+                "(LLVM ERROR|terminate called without an active exception|"
+                "pure virtual method called)",
+                Weight.BYSTANDER,
+                line="^(LLVM ERROR: |terminate|pure)",
+                amid="(Abort|core dumped|exitcode)",
+            ),
+            Sign(
+                "fatal error",
+                Weight.BYSTANDER,
+                line=r"(ggml|llama)\S*\.(c|cpp|cu|cuh):\d+: fatal error$",
+            ),
+            Sign(
+                "(panic: runtime error|fatal error: unexpected signal|Exception 0xc0000005)",
+                Weight.BYSTANDER,
+                amid="(goroutine|PC=0x)",
+            ),
         ),
         weight=Weight.SYMPTOM,
         explains=("loader-worker-died",),

@@ -113,6 +113,10 @@ CAUSES = (
             "Default process group (has not been|is not) initialized",
             "(DeepSpeed backend not set|Distributed backend is not initialized|(data|tensor "
             "model|pipeline_model) parallel group is not initialized)",
+            Sign(
+                "(parallel group|process group) (is not|has not been) initialized",
+                line=r"^(?!.*(INFO|WARN|[Ww]arn))",
+            ),
         ),
         is_survivable=True,
     ),
@@ -180,6 +184,18 @@ CAUSES = (
                 near="TCPStore",
             ),
             "(did not arrive in # s|all-reduce did not end in|Rank 0 was not found in # s)",
+            Sign(
+                "(DEADLINE_EXCEEDED|Barrier timed out)",
+                amid="(coordination_service|CoordinationService|jax.distributed)",
+                line="(?i)error|fail|fatal",
+            ),
+            Sign(
+                "(The (IPv4|IPv6) network addresses of … cannot be retrieved|"
+                "Name or service not known)",
+                Weight.BYSTANDER,
+                line=r"(Runtime|Value|Dist\w+)Error: ",
+                near=_DISTRIBUTED,
+            ),
         ),
         is_survivable=True,
         weight=Weight.SYMPTOM,
@@ -322,6 +338,12 @@ CAUSES = (
             "(unhandled system error|ncclSystemError|unhandled cuda "
             "error|ncclUnhandledCudaError|ncclInternalError)",
             "NCCL (error|failure) … internal error",
+            Sign(
+                "(ncclInvalidUsage|NCCL error … invalid usage|NCCL Error #|"
+                "NCCL operation … failed)",
+                line=r"(?i)error|failed",
+                unless="NCCL INFO|aborted|remote process",
+            ),
         ),
         weight=Weight.BYSTANDER,
         is_aftermath=True,
@@ -349,6 +371,11 @@ CAUSES = (
             "(failed to pass monitoredBarrier|ran for # milliseconds before timing out)",
             "are waiting for remainder of ranks for more than",
             Sign("RPC call to (execute_model|sample_tokens) timed out", Weight.BYSTANDER),
+            Sign(
+                "(Termination timeout for|RayChannelTimeoutError)",
+                Weight.BYSTANDER,
+                line="(?i)rendezvous|threads|Error: ",
+            ),
         ),
         weight=Weight.SYMPTOM,
         is_aftermath=True,
@@ -431,6 +458,8 @@ CAUSES = (
                 "failed",
                 near="Traceback|Error|Failed to check|ProcessGroup",
             ),
+            "(another task died|Terminating process because the JAX distributed service detected "
+            "fatal errors)",
         ),
         weight=Weight.BYSTANDER,
         explains=("nccl-system-error",),

@@ -1,6 +1,6 @@
 """Faults of torch's build, the driver or the container."""
 
-from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight
+from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight, cuda_error
 
 CAUSES = (
     Cause(
@@ -65,6 +65,13 @@ CAUSES = (
                 line=r"^(?!Import)\w*(Error|Exception): ",
                 unless=r"CUDA \W{0,3}\d|toolkit|capabilit|allocation|version",
             ),
+            cuda_error("100"),
+            Sign(
+                "(Attempting to deserialize object on a CUDA device|GPU is not accessible|"
+                "No accelerator found|No CUDA device|no CUDA devices|CUDA device not found)",
+                line=IN_AN_ERROR,
+            ),
+            Sign("not implemented for 'Half'", Weight.BYSTANDER, line="_cpu|LayerNormKernelImpl"),
         ),
         weight=Weight.SYMPTOM,
         is_survivable=True,
@@ -98,6 +105,16 @@ CAUSES = (
             ),
             "Could not run 'aten::empty(_strided|.memory_format)' with arguments from the 'CUDA' "
             "backend",
+            Sign(
+                "(CPU(-| )only build|Device API (cuda|gpu) is not enabled|install the (cuda|"
+                "gpu) version of|"
+                "(built|compiled) without (CUDA|GPU)|(was not|wasn't) (built|compiled) with (CUDA|"
+                "GPU)|GPU "
+                "Tree Learner was not enabled|Cannot use GPU because you have installed CPU)",
+                Weight.SYMPTOM,
+                line=IN_AN_ERROR,
+                unless="warn|xformers",
+            ),
         ),
         is_survivable=True,
     ),
@@ -187,6 +204,7 @@ CAUSES = (
             Sign("device kernel image is invalid", Weight.SYMPTOM),
             Sign("INTERNAL: Could not find the corresponding function", Weight.SYMPTOM),
             "(cudaErrorCallRequiresNewerDriver|cudaErrorUnsupportedPtxVersion)",
+            cuda_error("35|222"),
         ),
         explains=("cuda-init-failed",),
     ),
@@ -207,6 +225,7 @@ CAUSES = (
             "(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH|CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE|"
             "cudaError(SystemDriverMismatch|CompatNotSupportedOnDevice))",
             "kernel version # does not match DSO version",
+            cuda_error("803|804"),
         ),
         explains=("container-without-gpu", "cuda-init-failed", "no-nvidia-driver"),
     ),
@@ -270,6 +289,17 @@ CAUSES = (
                 Weight.SYMPTOM,
                 line=IN_AN_ERROR,
             ),
+            cuda_error("209"),
+            Sign("No available kernel. Aborting execution", Weight.SYMPTOM),
+            Sign("The minimum required Cuda capability is", is_fallback=True),
+            Sign(
+                "(Your setup doesn't support bf16|--tf32 requires Ampere|does not support bfloat16|"
+                "FP8 (is only supported|execution requires))",
+                Weight.BYSTANDER,
+                line=IN_AN_ERROR,
+            ),
+            "(Device compute capability # or higher required|no kernel image available|"
+            "no binary for GPU)",
         ),
         is_survivable=True,
     ),
@@ -303,6 +333,7 @@ CAUSES = (
                 line=r"(CUDA|\bcu[A-Z]|\bcuda[A-Z]).*operation not supported",
                 unless="warn|INFO",
             ),
+            cuda_error("801"),
         ),
     ),
     Cause(
@@ -317,8 +348,12 @@ CAUSES = (
         ),
         signs=(
             "(CUDA unknown error|CUDA driver initialization failed)",
-            "(cuInit(|0)(| failed| result)|cuInit: INTERNAL: CUDA error: Failed call to cuInit): "
-            "(CUDA_ERROR_UNKNOWN|unknown error|999)",
+            Sign(
+                "(cuInit(|0)(| failed| result)|cuInit: INTERNAL: CUDA error: Failed call to "
+                "cuInit): "
+                "(CUDA_ERROR_UNKNOWN|unknown error|999)",
+                unless=r"\((303|34|100)\)",
+            ),  # These mean no driver or GPU.
             "(Failed to initialize NVML: Insufficient Permissions|cuda runtime error (30|999): "
             "unknown error)",
             Sign("Unexpected error from cudaGetDeviceCount", Weight.SYMPTOM),
@@ -340,6 +375,7 @@ CAUSES = (
                 "(Error at driver init|CUDA initialization failure|cudaErrorInitializationError)",
                 Weight.SYMPTOM,
             ),
+            cuda_error("999"),
         ),
         explains=("cuda-not-supported",),
     ),
@@ -357,6 +393,7 @@ CAUSES = (
             "(cudaErrorSystemNotReady|CUDA_ERROR_SYSTEM_NOT_READY)",
             "(fabric manager NVIDIA GPU driver interface version|Failed to start NVIDIA fabric "
             "manager)",
+            cuda_error("802"),
         ),
         explains=("cuda-init-failed",),
     ),

@@ -1,6 +1,6 @@
 """Running out of memory, or into a limit of the system."""
 
-from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight
+from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight, cuda_error
 
 # torchrun's summary also lists the ranks that it killed itself, after another had failed.
 _KILLED_BY_LAUNCHER = "(forcefully exiting via|first observed failure … exitcode: 1 pid)"
@@ -90,6 +90,21 @@ CAUSES = (
                 line=IN_AN_ERROR,
                 unless=r"\?",
             ),
+            cuda_error("2"),
+            "(Could not allocate tensor with # bytes|failed to allocate # bytes of device memory|"
+            "unable to allocate CUDA buffer)",
+            Sign(
+                "(cudaMalloc|cuMemAlloc|hipMalloc) (failed|error)",
+                Weight.SYMPTOM,
+                unless="warn|retry",
+            ),
+            Sign(
+                "(ResourceExhaustedError|RESOURCE_EXHAUSTED: … (Failed to allocate|"
+                "Error allocating device))",
+                Weight.SYMPTOM,
+                line=r"ResourceExhaustedError: +(Graph|\{\{|\d root|OOM)|RESOURCE_EXHAUSTED: ",
+            ),
+            Sign("(exceeds allowed memory|would exceed allowed memory)", line=IN_AN_ERROR),
         ),
         is_survivable=True,
         only_without_figures=(_CHECK_OTHERS,),
@@ -115,6 +130,7 @@ CAUSES = (
             "exclusive-thread device already in use",
             "Free memory on device … on startup is less than desired",
             "The memory capacity is unbalanced. Some GPUs may be occupied",
+            "Error in memory profiling. Initial free memory",
         ),
         explains=("cuda-oom",),
         is_of_one_gpu=True,
@@ -199,6 +215,14 @@ CAUSES = (
                 unless="cuda|gpu|ibv_|NCCL|static TLS",
             ),
             Sign("exit codes of the workers are SIGKILL", Weight.BYSTANDER),
+            "(ray.exceptions.OutOfMemoryError|ObjectStoreFullError: )",
+            Sign(
+                "(The actor died unexpectedly before finishing|"
+                "worker died unexpectedly while executing)",
+                Weight.BYSTANDER,
+                not_amid="(node has died|killed by `ray.kill`|error raised in its creation task|"
+                "all references to the actor)",
+            ),
         ),
         explains=("loader-worker-died", "job-hung"),
     ),
@@ -248,6 +272,7 @@ CAUSES = (
         signs=(
             "Too many open files",
             "received 0 items of ancdata",
+            "filedescriptor out of range in select",
         ),
     ),
     Cause(

@@ -83,6 +83,32 @@ CAUSES = (
                 unless=_OPTIONAL,
             ),
             "Detected incompatible Protobuf Gencode",
+            "You can update Transformers with the command",
+            Sign(
+                "(cannot import name '(_C|_ext)' from|NameError: name '_C' is not defined)",
+                line=IN_AN_ERROR,
+            ),
+            Sign(
+                "Please (upgrade|update|downgrade) (|your |to )(torch|PyTorch|transformers|"
+                "accelerate|bitsandbytes|flash(-|_)attn|vllm|jax|jaxlib|peft|triton|protobuf|numpy|"
+                "TensorFlow|deepspeed)",
+                Weight.SYMPTOM,
+                line=IN_AN_ERROR,
+                unless=_OPTIONAL,
+            ),
+            Sign(
+                "(libtorch_cuda|libtorch_cuda_cu|libtorch_cuda_cpp|"
+                "libc10_cuda).so: cannot open shared object",
+                line=IN_AN_ERROR,
+                unless=_OPTIONAL,
+            ),
+            Sign(
+                "(Cannot find DGL C++ graphbolt library|Could not load this library: … libtorch…so|"
+                "The specified procedure could not be found)",
+                line=IN_AN_ERROR,
+                unless=_OPTIONAL,
+            ),
+            "require users to upgrade torch to at least",
         ),
         is_survivable=True,
     ),
@@ -126,6 +152,14 @@ CAUSES = (
             "(Could not find MSVC/GCC/CLANG installation|cupy.cuda.compiler.CompileException|"
             "nvcc compilation of … failed)",
             "(PTX JIT compilation failed|CUDA_ERROR_INVALID_PTX)",
+            Sign("CompilationError: at #", line=r"CompilationError: at \d+:\d+"),
+            "(InvalidCxxCompiler|Failed to compile PTX|Failed to compile generated PTX)",
+            Sign(
+                "error: command … failed with exit (code|status)",
+                amid="(nvcc|cpp_extension)",
+                line="gcc|g\\+\\+|cl\\.exe|c\\+\\+",
+            ),
+            "(error|errors) detected in the compilation of",
         ),
         weight=Weight.SYMPTOM,
         is_survivable=True,
@@ -193,6 +227,17 @@ CAUSES = (
             "(Cannot load cudnn shared library|third-party dynamic library … that Paddle depends "
             "on)",
             "(failed to open (|lib)nvrtc-builtins…|Could not locate zlibwapi.dll)",
+            "Library (cudart|cublasLt|nvrtc|cuda) is not initialized",
+            Sign(
+                "(Could not (find|load|locate)|Unable to (load|find)|Failed to (load|find)|"
+                "Can't find) (|the |library |dynamic library |shared library )(|lib)(cudnn|cublas|"
+                "cudart|nvrtc|cusparse)…",
+                Weight.SYMPTOM,
+                line=IN_AN_ERROR,
+                unless="dso_loader|dlerror|warn",
+            ),
+            "(Required library version not found: libbitsandbytes_cuda#|"
+            "Configured CUDA binary not found|libbitsandbytes_cpu.so: undefined symbol)",
         ),
         explains=("package-mismatch",),
         is_survivable=True,

@@ -141,6 +141,17 @@ ADVICE = (
         ("Give the task or actor `num_gpus=1`, or `use_gpu=True`: Ray hides GPUs from the rest.",),
     ),
     Advice(
+        "no-nvidia-driver",
+        "If the driver does not support the GPU",
+        "(does not include the required GPU|NVRM: … is not supported by the NVIDIA)",
+        (
+            "Install a driver that lists this GPU. The open kernel modules need Turing or newer, "
+            "and older GPUs need the proprietary ones, of a legacy branch.",
+        ),
+        is_whole=True,
+        summary="The installed NVIDIA driver does not support this GPU.",
+    ),
+    Advice(
         "no-visible-gpu",
         "If `nvidia-smi` finds none",
         "No devices (|were )found",

@@ -139,6 +139,7 @@ CAUSES = (
                 line=r"type torch\.cuda\..*type torch\.[A-Z]|type torch\.[A-Z].*type torch\.cuda",
             ),
             Sign("Cannot assign (|node |edge )feature … on device", line=IN_AN_ERROR),
+            "Assertion THCTensor_checkGPU…",
         ),
     ),
     Cause(

@@ -74,7 +74,7 @@ CAUSES = (
             "(ErrorOutOfDeviceMemory|hipErrorOutOfMemory|Out of memory error on GPU)",
             # Every wrapper of CUDA has its own way to say so.
             Sign(
-                "(out of memory|out of (GPU|device|video) memory|OutOfMemory)",
+                "(out of memory|out of (GPU|CUDA|device|video) memory|OutOfMemory)",
                 Weight.SYMPTOM,
                 line=r"(?i)^(?=.*(error|fail|exception))(?=.*(cuda|\bcu[A-Z]|gpu|vram|\bTRT\b))",
                 unless=r"more than 1EB|warn|from device|cuda_(driver|executor)\.cc|pinned|"
@@ -105,6 +105,7 @@ CAUSES = (
                 line=r"ResourceExhaustedError: +(Graph|\{\{|\d root|OOM)|RESOURCE_EXHAUSTED: ",
             ),
             Sign("(exceeds allowed memory|would exceed allowed memory)", line=IN_AN_ERROR),
+            Sign("Invalid buffer size: #…", line=r"RuntimeError: Invalid buffer size: [\d.]+ Gi?B"),
         ),
         is_survivable=True,
         only_without_figures=(_CHECK_OTHERS,),

@@ -8,6 +8,10 @@ _GPU_BUILD = (
     "(nvcc|cuda|cpp_extension|triton|flash(-|_)attn|xformers|llama(-|_)cpp|deepspeed|vllm|apex|mmcv"
     "|detectron|rasteriz|simple(-|_)knn|torch(-|_)(scatter|sparse)|transformer(-|_)engine|mamba)"
 )
+# As Python prints a frame, or as Rich does.
+_LAST_FRAME_IN_A_PACKAGE = (
+    r'(File ".*-packages.*\n(.*\n){1,2}|-packages.*:\d+ in .*\n((?!.*:\d+ in ).*\n)*)'
+)
 
 CAUSES = (
     Cause(
@@ -58,8 +62,7 @@ CAUSES = (
             # In the program's own code this can be a typing mistake.
             Sign(
                 "ImportError: cannot import name",
-                line=r"\(.*(site|dist)-packages",
-                near=r'File ".*(site|dist)-packages.*\n(.*\n){1,2}ImportError: cannot import',
+                near=_LAST_FRAME_IN_A_PACKAGE + r"ImportError: cannot import [^(]*\(.*-packages",
             ),
             Sign("cannot import name 'builder' from 'google.protobuf.internal'", unless=_OPTIONAL),
             Sign(

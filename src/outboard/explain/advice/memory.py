@@ -184,7 +184,8 @@ ADVICE = (
     Advice(
         "host-oom-kill",
         "Under llama.cpp or Ollama",
-        "(llama runner|model requires more system memory|allocate (CPU|CUDA_Host) buffer)",
+        "(llama runner|model requires more system memory|allocate (CPU|CUDA_Host) buffer|"
+        "ggml_backend_cpu)",
         (
             "Use a smaller model or quantization, or shorten the context: `num_ctx`, or `-c`.",
             "Give it more RAM. Docker Desktop and WSL have limits of their own.",

@@ -159,8 +159,8 @@ CAUSES = (
             "(less than or equal to the number of visible devices|number of required GPUs exceeds "
             "the total number)",
             Sign("But your machine only has", unless=r"only has: \[\]"),
-            "(AssertionError: Invalid device id|cudaErrorInvalidDevice|device >= 0 && device < "
-            "num_gpus)",
+            "(AssertionError: Invalid device id|device >= 0 && device < num_gpus)",
+            Sign("cudaErrorInvalidDevice", unless="invalid device"),  # As in `… device function`.
             "There is no (device rgpu|cuda):#",
             Sign("Invalid CUDA 'device … requested", near=r"device_count\(\): [1-9]"),
             "ranks on this node, but only # GPU",
@@ -333,6 +333,7 @@ CAUSES = (
             "MultiThreadedAugmenter.abort_event was set)",
             "(One of the subprocesses has abruptly died during map|"
             "DataLoader # workers exit unexpectedly)",
+            Sign("RuntimeError: Pin memory thread exited unexpectedly", Weight.BYSTANDER),
         ),
         weight=Weight.SYMPTOM,
     ),

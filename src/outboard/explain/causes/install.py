@@ -377,6 +377,7 @@ CAUSES = (
             Sign(
                 "(Error at driver init|CUDA initialization failure|cudaErrorInitializationError)",
                 Weight.SYMPTOM,
+                unless="CUDA error: initialization error",  # That is torch's, after a fork.
             ),
             cuda_error("3|999"),
         ),

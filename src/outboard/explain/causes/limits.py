@@ -224,6 +224,7 @@ CAUSES = (
                 not_amid="(node has died|killed by `ray.kill`|error raised in its creation task|"
                 "all references to the actor)",
             ),
+            "ggml_backend_cpu_buffer_type_alloc_buffer: failed to allocate",
         ),
         explains=("loader-worker-died", "job-hung"),
     ),
@@ -313,6 +314,7 @@ CAUSES = (
             "PytorchStreamWriter failed writing file",
             "enforce fail at inline_container.cc:# unexpected pos",
             Sign("Not enough (free|disk) space", line="Error"),
+            "OutOfDiskError: Local disk is full",
         ),
     ),
     Cause(

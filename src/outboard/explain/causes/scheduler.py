@@ -77,6 +77,7 @@ CAUSES = (
             "(Job cannot be executed|PBS: job killed: node # … requested job (die|terminate))",
             "(ORTE|PRTE) has lost communication with (a|its) remote daemon",
             "(has been marked dead because the detector|actor is dead because its node has died)",
+            "Task failed due to the node dying",
         ),
         explains=("job-hung", "job-preempted"),
         can_follow=True,

@@ -113,6 +113,10 @@ CAUSES = (
             "Default process group (has not been|is not) initialized",
             "(DeepSpeed backend not set|Distributed backend is not initialized|(data|tensor "
             "model|pipeline_model) parallel group is not initialized)",
+            Sign(
+                "(parallel group|process group) (is not|has not been) initialized",
+                line=r"^(?!.*(INFO|WARN|[Ww]arn))",
+            ),
         ),
         is_survivable=True,
     ),
@@ -136,6 +140,8 @@ CAUSES = (
             "bigger than default world size)",
             "(Loading a checkpoint for MP=# but world size is|ranks disagree on the world size|Two "
             "processes claim rank)",
+            "(attention heads # must be divisible by tensor parallel size|is not equal to "
+            "micro_batch_per_gpu * gradient_acc_step * world_size)",
         ),
     ),
     Cause(
@@ -178,6 +184,18 @@ CAUSES = (
                 near="TCPStore",
             ),
             "(did not arrive in # s|all-reduce did not end in|Rank 0 was not found in # s)",
+            Sign(
+                "(DEADLINE_EXCEEDED|Barrier timed out)",
+                amid="(coordination_service|CoordinationService|jax.distributed)",
+                line="(?i)error|fail|fatal",
+            ),
+            Sign(
+                "(The (IPv4|IPv6) network addresses of … cannot be retrieved|"
+                "Name or service not known)",
+                Weight.BYSTANDER,
+                line=r"(Runtime|Value|Dist\w+)Error: ",
+                near=_DISTRIBUTED,
+            ),
         ),
         is_survivable=True,
         weight=Weight.SYMPTOM,
@@ -310,11 +328,22 @@ CAUSES = (
         remedies=(
             "Run again with `NCCL_DEBUG=WARN`, and explain that log. Change no NCCL setting before "
             "you know.",
+            "If its warning names shared memory, enlarge /dev/shm. `NCCL_SHM_DISABLE=1` only hides "
+            "that, and slows the ranks of a node.",
+            "If it names NET/OFI on a Slingshot network, such as Derecho's, set "
+            "`FI_CXI_OPTIMIZED_MRS=false`, `FI_CXI_DISABLE_HOST_REGISTER=1` and "
+            "`NCCL_CROSS_NIC=1`.",
         ),
         signs=(
             "(unhandled system error|ncclSystemError|unhandled cuda "
             "error|ncclUnhandledCudaError|ncclInternalError)",
             "NCCL (error|failure) … internal error",
+            Sign(
+                "(ncclInvalidUsage|NCCL error … invalid usage|NCCL Error #|"
+                "NCCL operation … failed)",
+                line=r"(?i)error|failed",
+                unless="NCCL INFO|aborted|remote process",
+            ),
         ),
         weight=Weight.BYSTANDER,
         is_aftermath=True,
@@ -341,9 +370,41 @@ CAUSES = (
             Sign("Application timeout caused pair closure", Weight.BYSTANDER),
             "(failed to pass monitoredBarrier|ran for # milliseconds before timing out)",
             "are waiting for remainder of ranks for more than",
+            Sign("RPC call to (execute_model|sample_tokens) timed out", Weight.BYSTANDER),
+            Sign(
+                "(Termination timeout for|RayChannelTimeoutError)",
+                Weight.BYSTANDER,
+                line="(?i)rendezvous|threads|Error: ",
+            ),
         ),
         weight=Weight.SYMPTOM,
         is_aftermath=True,
+    ),
+    Cause(
+        "job-hung",
+        "The job hung: it printed nothing more, and did not end by itself.",
+        fault="unknown",
+        retry="no",
+        remedies=(
+            "Find where it stands. `outboard watch` and `outboard launch` print each rank's place "
+            "when a job goes quiet: start with the rank that the others wait for.",
+            "Look for code that only some ranks run, for ranks with different numbers of batches, "
+            "and for a DataLoader or a file that blocks.",
+            "A longer time limit helps only if that place is slow work that prints nothing.",
+        ),
+        signs=(
+            Sign("printed nothing for # s", last_before=("stop", "end")),
+            # Only rank 0 is sure to print more once the ranks have met.
+            Sign(
+                "GLOBAL_RANK: 0, MEMBER: 1/#",
+                unless=r"1/1\b",
+                not_amid="All distributed processes registered",
+                last_before=("stop",),
+            ),
+            Sign("Waiting in store based barrier", last_before=("stop",)),
+        ),
+        explains=("walltime-exceeded",),
+        can_follow=True,
     ),
     Cause(
         "collective-mismatch",
@@ -397,6 +458,8 @@ CAUSES = (
                 "failed",
                 near="Traceback|Error|Failed to check|ProcessGroup",
             ),
+            "(another task died|Terminating process because the JAX distributed service detected "
+            "fatal errors)",
         ),
         weight=Weight.BYSTANDER,
         explains=("nccl-system-error",),

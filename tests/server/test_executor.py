@@ -1,5 +1,7 @@
 """The executor, driven by commands with no client and no socket."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -197,4 +199,4 @@ def test_a_command_with_no_handler_stops_the_session_from_starting(monkeypatch):
 
 
 def test_each_of_outboards_own_operations_has_a_kernel():
-    assert set(own_kernels(Graphs(None))) == set(OWN_OPERATIONS)
+    assert set(own_kernels(Graphs(None), Mock(), Mock())) == set(OWN_OPERATIONS)

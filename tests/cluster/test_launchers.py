@@ -228,7 +228,7 @@ def test_each_node_keeps_its_own_gpus_under_pbs(node, tmp_path):
         (tmp_path / name).chmod(0o755)
     (tmp_path / "nodes").write_text("localhost\n127.0.0.2\n")
     done = node.run(
-        *(*rig.OUTBOARD, "launch", "sh", "-c", "cat; echo $PMI_RANK=$CUDA_VISIBLE_DEVICES"),
+        *(*rig.OUTBOARD, "launch", "sh", "-c", "sleep 1; echo $PMI_RANK=$CUDA_VISIBLE_DEVICES"),
         PATH=f"{tmp_path}:{os.environ['PATH']}",
         PBS_NODEFILE=tmp_path / "nodes",
         CUDA_VISIBLE_DEVICES="GPU-a",

@@ -240,3 +240,6 @@ def test_a_hang_on_the_second_node_names_its_rank_and_who_waits(slurm):
     rig.wait_until(lambda: "in all_reduce" in slurm.log(job), rig.PATIENCE)
     said = f"Rank 2 on node02 is at {slurm.folder}/hang.py:7.\nRanks 0-1 wait for it in all_reduce."
     assert said in slurm.log(job), slurm.log(job)
+    limit = f"slurmstepd: error: *** JOB {job} ON node01 CANCELLED AT 2026-01-02 DUE TO TIME LIMIT"
+    found = slurm.run(*rig.OUTBOARD, "explain", input=slurm.log(job) + limit).stdout
+    assert found.startswith("job-hung") and "Rank 2 on node02" in found, found

@@ -10,12 +10,14 @@ _STOP = re.compile(
     r"CANCELLED AT|TIME LIMIT|job killed|wallclock|TERM_RUNLIMIT|State[=:] ?TIMEOUT|death signal"
     r"|closing signal|^Terminated$"
 )
-_PLACE = re.compile(r"(outboard: )?Ranks? \d.* (is at|are at|waits? for) ")
+_PLACE = re.compile(
+    r"(outboard: )?Ranks? \d.* (is at|are at|waits? for|waits? in|has|have|does|do) "
+)
 # What `watch` says of a quiet job, and what libraries and the scheduler print beside it.
 _NOT_THE_JOBS = re.compile(
     r"$|\s|outboard: (?!.*printing again)|(Ranks?|Process) \d+[\d, -]*( on | \(rank|:$| (is|"
-    r"are) at)"
-    r"|Ranks? .* waits? for |(Thread|Current thread) 0x|Stack \(most|srun: |slurmstepd|\[W\d* "
+    r"are) at| (does|do) not answer)"
+    r"|Ranks? .* waits? (for|in) |(Thread|Current thread) 0x|Stack \(most|srun: |slurmstepd|\[W\d* "
     r"|.*(NCCL INFO|NCCL version|MEMBER: \d)"
 )
 

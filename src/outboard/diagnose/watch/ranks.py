@@ -105,9 +105,9 @@ def describe(answers: Sequence[Answer]) -> list[str]:
         lines.append(f"{_named(some)} wait{'s' * (len(some) == 1)}{whom} in {collective}.")
     if waiting and not others:
         lines.append(
-            "Every rank must make the same collectives, in the same order."
+            "  Every rank must make the same collectives, in the same order."
             if len(waiting) > 1
-            else "If all made the same calls, `outboard doctor --distributed` tests the network."
+            else "  If their calls agree, `outboard doctor --distributed` tests the network."
         )
     by_stack: dict[str, list[Answer]] = {}
     for each in (*others, *(each for some in waiting.values() for each in some)):

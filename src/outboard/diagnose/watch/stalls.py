@@ -1,6 +1,7 @@
 """Notice that a job has gone quiet while its GPUs are idle, and find out why."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -41,11 +42,15 @@ class StallWatch:
         self._is_over.set()
 
     def _run(self, job: psutil.Process) -> None:
-        patience, looked_at = self._quiet_seconds, 0.0
+        patience, looked_at, told_at = self._quiet_seconds, 0.0, math.inf
         while not self._is_over.wait(min(self._quiet_seconds / 4, 1)):
+            if self._tap.last_heard > told_at:  # A log of stderr alone would seem to end in a hang.
+                self._say("The job is printing again.")
+                told_at = math.inf
             if time.monotonic() - max(self._tap.last_heard, looked_at) >= patience:
                 with contextlib.suppress(psutil.Error, OSError):
                     if self._look(job):
+                        told_at = time.monotonic()
                         patience *= 4  # A job that is often quiet is not nagged.
                 looked_at = time.monotonic()
 

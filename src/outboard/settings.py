@@ -100,6 +100,7 @@ WATCH_FOLDER = Setting("OUTBOARD_WATCH", str, "")  # Where programs leave facts 
 WATCH_RANKS = Setting(
     "OUTBOARD_WATCH_RANKS", str, ""
 )  # A pause, and the folder for ranks' answers.
+WATCHED_RANK = Setting("OUTBOARD_WATCHED_RANK", str, "")  # See `startup/outboard_rank.py`.
 JOB_SCRIPT = Setting("OUTBOARD_JOB_SCRIPT", str, "")  # A PBS job's seconds, and its script.
 RESTARTS = Setting("OUTBOARD_RESTARTS", str, "")  # How often a PBS job has been queued again.
 PROFILE = Setting("OUTBOARD_PROFILE", str, "")  # The steps and the folder of `outboard profile`.

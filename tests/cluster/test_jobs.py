@@ -39,6 +39,10 @@ def program(folder, name, lines):
     (folder / name).chmod(0o755)
 
 
+PACKED = (
+    "#!/bin/sh\n#PBS -A P1 -l select=4:ngpus=1 -l place=pack\n. e\n"
+    "torchrun --standalone --nproc_per_node 4 a.py\n"
+)
 TORCHRUN = "srun --ntasks-per-node=1 torchrun --nproc_per_node=4"
 RUN, EARLY = "srun python train.py -n 3", ["rank-expanded-early 6"]
 
@@ -78,7 +82,8 @@ RUN, EARLY = "srun python train.py -n 3", ["rank-expanded-early 6"]
         (SLURM, "srun python", f"{TORCHRUN} --rdzv_backend c10d --node_rank $SLURM_NODEID", []),
         (PBS, "N=8", "N=4", ["note ranks-and-gpus 6"]),
         (PBS, "N=8", "N=$(wc -l < $PBS_NODEFILE)", []),
-        (PBS, "00\nconda activate e\nN=8\nmpiexec -n $N", "00,place=pack\n. e\n", []),
+        (PACKED, "", "", []),
+        (PACKED, "pack", "scatter", ["note no-launcher 4"]),
         (PBS, "bash -l", "bash", ["note conda-not-set-up 4"]),
         (PBS, "12:00", "13:00", ["site-limit None"]),
         (PBS, "-A P1", "–A P1", ["site-limit None", "typographic-dash 2"]),

@@ -66,7 +66,7 @@ def test_json_of_diagnosis_and_jobs(machine, tmp_path):
         released.json_of(command, done.stdout)
 
     machine.has(f"used=100\nproc pid={os.getpid()} mem=100")
-    (script := tmp_path / "job.sh").write_text("#!/bin/bash\n#PBS -q a\npython train.py\n")
+    (script := tmp_path / "job.sh").write_text("#!/bin/bash\n#PBS -q a\ncd .\n#PBS -N b\n")
     (training := tmp_path / "train.py").write_text(TRAINING)
     for name, output in (("qsub", "7.pbs"), ("qstat", "    job_state = R")):
         (tmp_path / name).write_text(f"#!/bin/sh\necho '{output}'\n")
@@ -80,7 +80,7 @@ def test_json_of_diagnosis_and_jobs(machine, tmp_path):
         "profile", "--trace", tmp_path / "trace.json", "--steps", 2, "--", sys.executable, training
     )
     check("job check", script)
-    check("job submit", script, PATH=tmp_path)
+    check("job submit", "--force", script, PATH=tmp_path)
     check("job why", 7, PATH=tmp_path)
 
 

@@ -38,7 +38,7 @@ def needs(*programs):
 
 
 @contextlib.contextmanager
-def node(name, folder):
+def node(name, folder, has_own_name_on_loopback=True):
     """Its own name leads to loopback, as on Debian."""
     needs("ip", "nsenter", "unshare")
     if subprocess.run(
@@ -46,7 +46,8 @@ def node(name, folder):
     ).returncode:
         rig.lacking("the right to make namespaces")
     hosts = folder / f"{name}.hosts"
-    hosts.write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n192.0.2.1 alpha\n192.0.2.2 beta\n")
+    own = f"127.0.1.1 {name}\n" * has_own_name_on_loopback
+    hosts.write_text(f"127.0.0.1 localhost\n{own}192.0.2.1 alpha\n192.0.2.2 beta\n")
     setup = f"hostname {name}; mount --bind {hosts} /etc/hosts; ip link set lo up; echo; exec cat"
     with subprocess.Popen(
         ["unshare", "--net", "--uts", "--mount", "sh", "-ec", setup], stdin=-1, stdout=-1
@@ -69,3 +70,24 @@ def two_nodes(folder):
         alpha.shell("ip addr add 192.0.2.1/24 dev eth0; ip link set eth0 up")
         beta.shell("ip addr add 192.0.2.2/24 dev ib0; ip link set ib0 up")
         yield alpha, beta
+
+
+@contextlib.contextmanager
+def behind_a_login_host(folder):
+    """Yield a laptop, the one host that it reaches, at 203.0.113.1, and that host's two nodes."""
+    with contextlib.ExitStack() as stack:
+        laptop, login = (stack.enter_context(node(name, folder)) for name in ("laptop", "solo"))
+        nodes = [stack.enter_context(node(name, folder, False)) for name in ("alpha", "beta")]
+        login.shell(
+            "ip link add inside type bridge; ip addr add 192.0.2.9/24 dev inside; "
+            f"ip link add outside type veth peer name eth0 netns {laptop.pid}; "
+            "ip addr add 203.0.113.1/24 dev outside; ip link set inside up; ip link set outside up"
+        )
+        laptop.shell("ip addr add 203.0.113.2/24 dev eth0; ip link set eth0 up")
+        for number, each in enumerate(nodes, 1):
+            login.shell(
+                f"ip link add to{number} type veth peer name eth0 netns {each.pid}; "
+                f"ip link set to{number} master inside up"
+            )
+            each.shell(f"ip addr add 192.0.2.{number}/24 dev eth0; ip link set eth0 up")
+        yield laptop, login, nodes

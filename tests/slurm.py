@@ -10,18 +10,18 @@ import rig
 
 PROGRAMS = ("slurmctld", "slurmd", "sbatch", "slurmdbd", "mariadbd", "mariadb-install-db")
 SETTINGS = """
-    ClusterName=rig SlurmctldHost=solo(127.0.0.1) SlurmUser=root AuthType=auth/none
+    ClusterName=rig SlurmctldHost=solo({1}) SlurmUser=root AuthType=auth/none
     CredType=cred/none StateSaveLocation={0} SlurmdSpoolDir={0}/%n SlurmctldPidFile={0}/pid
     SlurmdPidFile={0}/%n.pid GresTypes=gpu ProctrackType=proctrack/linuxproc KillWait=2
     SelectType=select/cons_tres SelectTypeParameters=CR_CPU SlurmdParameters=config_overrides
     SchedulerParameters=batch_sched_delay=0,sched_interval=1 PriorityType=priority/multifactor
     PreemptType=preempt/partition_prio PreemptMode=REQUEUE
-    AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost=127.0.0.1
+    AccountingStorageType=accounting_storage/slurmdbd AccountingStorageHost={1}
     AccountingStorageTRES=gres/gpu AccountingStorageEnforce=limits,safe
 """
 NODES = """
-NodeName=node01 NodeHostname=solo NodeAddr=127.0.0.1 Port=7001 CPUs=8 RealMemory=8000 Gres=gpu:a1:2
-NodeName=node02 NodeHostname=solo NodeAddr=127.0.0.1 Port=7002 CPUs=8 RealMemory=8000 Gres=gpu:a1:2
+NodeName=node01 {0} Port=7001 CPUs=8 RealMemory=8000 Gres=gpu:a1:2
+NodeName=node02 {1} Port=7002 CPUs=8 RealMemory=8000 Gres=gpu:a1:2
 PartitionName=debug Nodes=ALL Default=YES MaxTime=8:00:00 State=UP
 PartitionName=urgent Nodes=ALL PriorityTier=2 State=UP
 """
@@ -71,21 +71,25 @@ class Cluster:
 
 
 @contextlib.contextmanager
-def cluster(node, folder):
+def cluster(node, folder, apart=()):
+    """With `apart`, alpha and beta are the nodes, and `node` is only their login host."""
     network.needs(*PROGRAMS)
     for number in range(2):
         os.mknod(folder / f"gpu{number}", 0o20666, os.makedev(1, 3))
         (folder / f"node0{number + 1}").mkdir()
     (folder / "gres.conf").write_text(f"Name=gpu Type=a1 File={folder}/gpu[0-1]\n")
-    (folder / "slurm.conf").write_text("\n".join(SETTINGS.format(folder).split()) + NODES)
+    places = [f"NodeHostname={name} NodeAddr={name}" for name in ("alpha", "beta")]
+    places = places if apart else ["NodeHostname=solo NodeAddr=127.0.0.1"] * 2
+    settings = SETTINGS.format(folder, "192.0.2.9" if apart else "127.0.0.1").split()
+    (folder / "slurm.conf").write_text("\n".join(settings) + NODES.format(*places))
     (folder / "slurmdbd.conf").touch(0o600)
     (folder / "slurmdbd.conf").write_text("\n".join(DATABASE.format(folder).split()))
     slurm = Cluster(node, folder)
     with contextlib.ExitStack() as stack:
 
-        def start(name, *arguments):
+        def start(name, *arguments, on=node):
             log = stack.enter_context((folder / f"{name}.log").open("a"))
-            command = [*node.enter, f"/usr/sbin/{name}", *arguments]
+            command = [*on.enter, f"/usr/sbin/{name}", *arguments]
             variables = rig.environment(**slurm.variables)
             daemon = subprocess.Popen(command, env=variables, stdout=log, stderr=log)
             stack.callback(daemon.wait)
@@ -99,8 +103,8 @@ def cluster(node, folder):
         start("slurmdbd", "-D")
         rig.wait_until(lambda: not slurm.run("sacctmgr", "-i", "add", "cluster", "rig").returncode)
         start("slurmctld", "-D")
-        for name in ("node01", "node02"):
-            start("slurmd", "-D", "-N", name)
+        for name, on in zip(("node01", "node02"), apart or (node, node), strict=True):
+            start("slurmd", "-D", "-N", name, on=on)
         rig.wait_until(lambda: slurm.run("sinfo", "-h", "-o", "%t").stdout.split() == ["idle"])
         try:
             yield slurm

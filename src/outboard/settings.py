@@ -102,6 +102,7 @@ WATCH_RANKS = Setting(
 )  # A pause, and the folder for ranks' answers.
 WATCHED_RANK = Setting("OUTBOARD_WATCHED_RANK", str, "")  # See `startup/outboard_rank.py`.
 JOB_SCRIPT = Setting("OUTBOARD_JOB_SCRIPT", str, "")  # A PBS job's seconds, and its script.
+JOB_ID_FILE = Setting("OUTBOARD_JOB_ID_FILE", str, "")  # Where its new id is noted.
 RESTARTS = Setting("OUTBOARD_RESTARTS", str, "")  # How often a PBS job has been queued again.
 PROFILE = Setting("OUTBOARD_PROFILE", str, "")  # The steps and the folder of `outboard profile`.
 RUN_ID = Setting("OUTBOARD_RUN_ID", str, "")  # Tells one `outboard launch` from another.

@@ -9,7 +9,21 @@ from typing import Annotated
 import typer
 
 from outboard.cli import explain
-from outboard.cli.launch import GpusPerNode, Nodes, Requeue
+from outboard.cli.job_options import (
+    Account,
+    Cpus,
+    Directives,
+    GpusPerNode,
+    GpuType,
+    Modules,
+    Nodes,
+    Qos,
+    QueueName,
+    Ram,
+    Requeue,
+    SiteName,
+    Time,
+)
 from outboard.cli.output import AsJson, say, show, show_json
 from outboard.cli.programs import Program
 from outboard.errors import BadSetting, SchedulerFailed
@@ -28,12 +42,6 @@ job = typer.Typer(
     rich_markup_mode=None,
     help="Write, check and submit PBS and Slurm scripts.",
 )
-SiteName = Annotated[
-    str | None,
-    typer.Option(
-        "--site", metavar="NAME", help="derecho, pbs, slurm, one of yours, or a .toml file."
-    ),
-]
 ScriptFile = Annotated[Path, typer.Argument(metavar="FILE")]
 
 
@@ -48,38 +56,20 @@ def new(
     site_name: SiteName = None,
     nodes: Nodes = None,
     gpus_per_node: GpusPerNode = None,
-    time: Annotated[str, typer.Option(metavar="LENGTH", help="Such as 90m or 04:00:00.")] = "1h",
-    account: Annotated[str | None, typer.Option(help="The project to charge.")] = None,
-    queue_name: Annotated[
-        str | None, typer.Option("--queue", help="The queue, or partition.")
-    ] = None,
-    ram: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Memory on each node, such as 64G.")
-    ] = None,
-    cpus: Annotated[
-        int | None,
-        typer.Option(min=1, max=4096, help="Cores for each rank, and not its GPU's share of them."),
-    ] = None,
-    gpu_type: Annotated[
-        str | None, typer.Option(metavar="NAME", help="As the site names it, such as a100.")
-    ] = None,
-    qos: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Slurm's quality of service.")
-    ] = None,
+    time: Time = None,
+    account: Account = None,
+    queue_name: QueueName = None,
+    ram: Ram = None,
+    cpus: Cpus = None,
+    gpu_type: GpuType = None,
+    qos: Qos = None,
     array: Annotated[
         str | None, typer.Option(metavar="RANGE", help="Make an array of jobs, such as 0-9.")
     ] = None,
     requeue: Requeue = None,
-    directives: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--directive", metavar="TEXT", help="Add this line of options. Repeat it for more."
-        ),
-    ] = None,
+    directives: Directives = None,
     name: Annotated[str | None, typer.Option(help="The job's name.")] = None,
-    modules: Annotated[
-        list[str] | None, typer.Option("--module", help="Load this too. Repeat it for more.")
-    ] = None,
+    modules: Modules = None,
     conda: Annotated[
         str | None, typer.Option(metavar="ENV", help="Activate this conda environment.")
     ] = None,
@@ -111,7 +101,7 @@ def new(
     request = Request(
         nodes or 1,
         gpus_per_node or site.gpus_per_node or 1,
-        parse_duration(time),
+        parse_duration(time or "1h"),
         account,
         queue_name,
         parse_size(ram) if ram else None,
@@ -191,17 +181,5 @@ def why(number: Annotated[str, typer.Argument(metavar="JOBID")], as_json: AsJson
 
 
 def render_status(status: queue.JobStatus) -> str:
-    reason = f" ({status.reason})" if status.reason not in ("", "None") else ""
-    lines = [f"Job {status.job} is {status.state}{reason}.", status.meaning]
-    if waiting := status.queue:
-        place = f" It is number {waiting.place}." if waiting.place else ""
-        lines.append(
-            f"In {waiting.name}, {waiting.running} job(s) run and {waiting.waiting} wait.{place}"
-        )
-    if status.hours_left:
-        left = ", ".join(f"{hours:,g} {unit} hours" for unit, hours in status.hours_left.items())
-        lines.append(f"Your allocation has {left} left.")
-    if status.expected_start:
-        lines.append(f"The scheduler expects it to start at {status.expected_start}.")
     advice = f"\n{explain.render(status.diagnosis)}" if status.diagnosis else status.remedy
-    return "\n".join(filter(None, [*lines, advice]))
+    return "\n".join(filter(None, [*queue.lines_of(status), advice]))

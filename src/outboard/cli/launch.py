@@ -7,26 +7,13 @@ from typing import Annotated
 
 import typer
 
+from outboard.cli.job_options import GpusPerNode, Nodes, Requeue
 from outboard.cli.output import say, show
 from outboard.cli.programs import Program, command_for
 from outboard.cli.watch import tell
 from outboard.cluster import launching, requeueing
-from outboard.cluster.launchers import MAX_RANKS
 from outboard.diagnose.watch.running import run_watched
 
-Nodes = Annotated[int | None, typer.Option(min=1, max=MAX_RANKS, help="How many nodes.")]
-GpusPerNode = Annotated[
-    int | None, typer.Option(min=1, max=1024, help="How many GPUs, and so ranks, on each node.")
-]
-Requeue = Annotated[
-    int | None,
-    typer.Option(
-        min=0,
-        max=1000,
-        metavar="N",
-        help="Near the time limit, send each rank SIGUSR1 and queue the job again, up to N times.",
-    ),
-]
 _QUIET_SECONDS = 120
 _WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)
 

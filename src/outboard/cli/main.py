@@ -32,7 +32,14 @@ COMMANDS = {
     "shim": "Serve, build and check the CUDA shim.",
 }
 # Other commands start these.
-_PRIVATE = ("serve-privately", "doctor-node", "lease-server", "lease-run")
+_PRIVATE = (
+    "serve-privately",
+    "doctor-node",
+    "lease-server",
+    "lease-run",
+    "node-server",
+    "node-run",
+)
 # Everything after the program's name is the program's own.
 _TAKE_A_PROGRAM = ("run", "watch", "report", "profile", "launch", "lease")
 _PLAIN: dict[str, Any] = {"add_completion": False, "rich_markup_mode": None}

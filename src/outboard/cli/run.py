@@ -6,6 +6,20 @@ from typing import Annotated, NoReturn
 import typer
 
 from outboard import settings
+from outboard.cli.job_options import (
+    Account,
+    Cpus,
+    Directives,
+    GpuType,
+    Modules,
+    Nodes,
+    Qos,
+    QueueName,
+    Ram,
+    Requeue,
+    SiteName,
+    Time,
+)
 from outboard.cli.output import as_usage_error, say, show
 from outboard.cli.programs import Program, command_for
 from outboard.cli.server_options import DEVICE_HELP, Devices, Imports, check_device
@@ -22,7 +36,8 @@ from outboard.cli.ssh_options import (
 )
 from outboard.remote.target import Target
 from outboard.runs import servers, starting
-from outboard.runs.task import Ending, Gpus, Here, OnHost, Place, Task
+from outboard.runs.task import Batch, Ending, Gpus, Here, OnHost, Place, Task
+from outboard.units import parse_duration, parse_size
 from outboard.wire.plans import MAX_DEVICES
 
 
@@ -85,6 +100,22 @@ def run(
     wait: Annotated[
         bool, typer.Option("--wait", help="With --host: queue for a lease, if no GPU is free.")
     ] = False,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="slurm|pbs", help="With --host: get the GPUs by a batch job there."),
+    ] = None,
+    site_name: SiteName = None,
+    nodes: Nodes = None,
+    time: Time = None,
+    account: Account = None,
+    queue_name: QueueName = None,
+    ram: Ram = None,
+    cpus: Cpus = None,
+    gpu_type: GpuType = None,
+    qos: Qos = None,
+    requeue: Requeue = None,
+    directives: Directives = None,
+    modules: Modules = None,
     ssh_port: SshPort = None,
     identity: Identity = None,
     ssh_options: SshOptions = None,
@@ -110,7 +141,15 @@ def run(
         timeout,
         wait or None,
     )
+    scheduler = scheduler and scheduler.strip().lower()
+    for_job = (site_name, nodes, time, account, queue_name, ram, cpus, gpu_type, qos, requeue)
     mistakes = {
+        "--scheduler is slurm or pbs.": scheduler not in (None, "slurm", "pbs"),
+        "--scheduler goes with --host, and not with --shim, --wait or --remote-port.": scheduler
+        and (host is None or shim or wait or remote_port is not None),
+        "a job's options go with --scheduler slurm or pbs, which submits it.": not scheduler
+        and (directives or modules or any(each is not None for each in for_job)),
+        "several nodes go with --on-host: a device is on one.": (nodes or 1) > 1 and not on_host,
         "--shim offers the server's own GPUs, with no --device, --devices or --import.": shim
         and host is None
         and (device or devices or imports),
@@ -153,7 +192,19 @@ def run(
     elif not local:
         with as_usage_error():
             source = servers.address_of(server, Here(shim))
-    chosen = Gpus(source, gpus, device, devices, tuple(imports or ()))
+    batch = None
+    if scheduler:
+        from outboard.schedulers.request import Request
+
+        with as_usage_error():
+            seconds, ram_bytes = parse_duration(time or "1h"), parse_size(ram) if ram else None
+        request = Request(
+            *(nodes, gpus or 1, seconds, account, queue_name, ram_bytes, cpus, gpu_type, qos),
+            requeues=requeue or 0,
+            directives=tuple(directives or ()),
+        )
+        batch = Batch(scheduler, request, site_name, tuple(modules or ()))
+    chosen = Gpus(source, gpus, device, devices, tuple(imports or ()), batch)
     finish(starting.run(Task(program, variables), chosen, place, say))
 
 

@@ -34,7 +34,8 @@ def list_runs(
     rows = [("NAME", "STATE", "HOST", "STARTED", "TOOK", "NOT FETCHED"), *map(_row, views)]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
-    show("\n".join(lines) if views else "There are no runs.")
+    reasons = [f"{view['name']}: {view['why']}" for view in views if view["why"]]
+    show("\n".join([*lines, *reasons]) if views else "There are no runs.")
 
 
 def _row(view: managing.View) -> tuple[str, ...]:
@@ -70,7 +71,14 @@ def stop(name: Name) -> None:
     """End a run with SIGTERM, and 20 s later with SIGKILL. Its files are kept."""
     before, after = managing.stop(name, say)
     did = "has been stopped" if before["state"] in ACTIVE else "had ended already"
-    show(f"{after['name']} {did}. To get its files: outboard runs fetch {after['name']}")
+    files = f" To get its files: outboard runs fetch {after['name']}" * ("is_server" not in after)
+    show(f"{after['name']} {did}.{files}")
+
+
+@runs.command()
+def resubmit(name: Name) -> None:
+    """Submit a new job for a program on this machine whose job has ended."""
+    show(f"Submitted job {managing.resubmit(name, say)}. The program goes on when that runs.")
 
 
 @runs.command()

@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import psutil
 
@@ -80,10 +81,11 @@ class Requeuer:
                 os.kill(os.getpid(), signal.SIGUSR1)
                 self._warned.wait(1)
         left, lead = self._times()
-        self._say("The job is about to end, so each rank gets SIGUSR1.")
+        self._say("The job is near its end, and passes on the warning, SIGUSR1.")
         self._ended.wait(min(left - _MARGIN_SECONDS, 2 * lead))
         if not self._may_requeue:
-            self._say(f"It is not queued again: that has happened {self._restarts} time(s).")
+            if self._restarts:
+                self._say(f"It is not queued again: that has happened {self._restarts} time(s).")
             return
         self._say("Queueing the job again.")
         try:
@@ -93,9 +95,10 @@ class Requeuer:
                 count = f"{settings.RESTARTS.name}={self._restarts + 1}"
                 after = f"depend=afterany:{self._pbs_job}"
                 os.chdir(os.environ.get("PBS_O_WORKDIR", "."))  # Its log goes beside this one's.
-                self._say(
-                    f"It is job {ask('qsub', '-v', count, '-W', after, self._script).strip()}."
-                )
+                job = ask("qsub", "-v", count, "-W", after, self._script).strip()
+                self._say(f"It is job {job}.")
+                if note := settings.JOB_ID_FILE.read():
+                    Path(note).write_text(job)
             self._is_queued = True
         except (SchedulerFailed, OSError) as error:
             self._say(f"The job could not be queued again: {error}")

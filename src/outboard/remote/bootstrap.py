@@ -30,8 +30,9 @@ AGENT_MODULES = (
     *(
         f"remote.agent.{name}"
         for name in (
-            *("base", "channel", "runs.records", "runs.supervisor", "facts", "removing"),
-            *("spawning", "installing", "pip", "environments", "serving", "sessions"),
+            *("base", "channel", "spawning", "jobs", "runs.records", "runs.supervisor"),
+            *("runs.in_job", "facts", "removing", "installing", "pip", "environments"),
+            *("serving", "sessions", "in_jobs"),
             *("runs.trees", "runs.projects", "runs.receiving", "runs.results", "runs.folders"),
             *("runs.following", "runs.starting", "loop"),
         )

@@ -9,7 +9,7 @@ import secrets
 import socket
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import msgspec
 
@@ -31,6 +31,8 @@ DEFAULTS: dict[str, Any] = {
     "cache_gb": 20.0,
     "keep": "",
 }
+# A server's record, its arguments, and what to put on its path.
+Prepared: TypeAlias = tuple[dict[str, Any], list[str], list[str]]
 
 
 class Server(msgspec.Struct, frozen=True):
@@ -212,9 +214,18 @@ def _fitting(found: Survey, name: str, target: Target) -> Server | None:
     return None
 
 
-def _prepare(login: Login, target: Target, say: Say) -> tuple[dict[str, Any], list[str], list[str]]:
-    """Return a server's record, its arguments, and what to put on its path."""
-    python, paths = environment.prepare(login, target, say)
+def prepare_for_nodes(
+    login: Login, target: Target, node_facts: Callable[[bool], Any], say: Say
+) -> Prepared:
+    """`node_facts` takes whether a build of torch must be chosen. It may wait in a queue."""
+    named = environment.inspect_named(login, target, ["torch"])
+    facts = node_facts(not (named and named["packages"]["torch"]))
+    with locked(login, say):
+        return _prepare(login, target, say, facts)
+
+
+def _prepare(login: Login, target: Target, say: Say, node_facts: Any = None) -> Prepared:
+    python, paths = environment.prepare(login, target, say, node_facts)
     record: dict[str, Any] = {
         "device": target.device,
         "python": python,
@@ -303,6 +314,7 @@ def stop_servers(login: Login, say: Say) -> list[Server]:
     with locked(login, say):
         servers = survey(login).servers
         login.ask("stop_all")
+        login.ask("stop_job_servers")
     return servers
 
 
@@ -319,5 +331,6 @@ def remove(
         confirm([server for server in servers if server.has_client])
         login.ask("end_all_sessions")
         login.ask("stop_all")
+        login.ask("stop_job_servers")
         left: list[str] = login.ask("remove")
     return servers, left

@@ -1,6 +1,8 @@
 """Get a Python on the host that has the right torch, and the rest of what outboard imports."""
 
 import re
+import shlex
+import sys
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -34,12 +36,18 @@ class TorchChoice:
         return f"torch=={version.public}{self.suffix}"
 
 
-def prepare(login: Login, target: Target, say: Say) -> tuple[str, list[str]]:
-    """Return a server's Python, and its path. Every check comes before any download."""
-    ours, facts = this_installation(), login.ask("facts", target.device != "cpu")
+def prepare(
+    login: Login, target: Target, say: Say, node_facts: Any = None
+) -> tuple[str, list[str]]:
+    """Return a server's Python, and its path. Every check comes before any download.
+
+    With `node_facts`, the server will run on such a node, and not on this host.
+    """
+    ours, facts = this_installation(), node_facts or login.ask("facts", target.device != "cpu")
     names = ["torch", *ours.requirements]
     found = inspect_named(login, target, names)
-    if target.device != "cpu" and not facts["driver"]:
+    if target.device != "cpu" and not (facts["driver"] or node_facts):
+        check_not_a_login_node(target, facts)
         raise CannotDeploy(
             no_driver(target, facts),
             "\nCheck `nvidia-smi` there: a cluster's login node often has no GPU. To test without "
@@ -110,6 +118,17 @@ def inspect_named(login: Login, target: Target, names: list[str]) -> Any:
 def no_driver(target: Target, facts: Any) -> str:
     said = f" nvidia-smi says: {facts['driver_problem']}" if facts["driver_problem"] else ""
     return f"{target.host} has no working NVIDIA driver.{said}"
+
+
+def check_not_a_login_node(target: Target, facts: Any) -> None:
+    for scheduler in facts["schedulers"][:1]:
+        typed = sys.argv[2:] if sys.argv[1:2] == ["run"] else ["--host", target.host, "SCRIPT"]
+        command = shlex.join(["outboard", "run", "--scheduler", scheduler, *typed])
+        raise CannotDeploy(
+            f"{no_driver(target, facts)} It has {scheduler}, so it may be a cluster's login node.",
+            f"This submits a job, which spends your allocation:\n  {command}\nTo test without a "
+            "GPU, use --device cpu.",
+        )
 
 
 def mirror_of(target: Target) -> dict[str, str]:

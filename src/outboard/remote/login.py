@@ -23,6 +23,7 @@ class Login:
     def __init__(self, target: Target, say: Say, may_install: bool = False) -> None:
         """With `may_install`, a host that has no Python that is new enough gets one."""
         self.target, self._say, ssh = target, say, Ssh.of(target)
+        self._is_asking = False
         try:
             self._open(Connection(ssh, say), may_install)
         except StaleMaster as error:
@@ -88,8 +89,13 @@ class Login:
 
     def stream(self, name: str, *arguments: Any, data: bytes | None = None) -> Iterator[Message]:
         """Yield each piece that the function sends, and then its result, whose kind is `done`."""
+        self._is_asking = True
         self.notify(name, *arguments, data=data)
         return self.answers()
+
+    def is_idle(self) -> bool:
+        """Whether every request has had its answer, and the link is up."""
+        return not self._is_asking and not self._connection.has_message()
 
     def answers(self) -> Iterator[Message]:
         while True:
@@ -108,6 +114,7 @@ class Login:
             self._take(self._connection.next_message())
 
     def _take(self, message: Message) -> Message | None:
+        self._is_asking &= message.kind not in ("done", "problem")
         if message.kind == "problem":
             raise CannotDeploy(*map(str, message.value))
         if message.kind != "say":

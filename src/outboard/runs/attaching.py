@@ -17,7 +17,7 @@ from typing import Any
 from outboard.errors import ProtocolError
 from outboard.process.threads import start_thread
 from outboard.remote.agent.channel import write_all
-from outboard.remote.agent.runs.records import FRAME
+from outboard.remote.agent.runs.records import FRAME, QUEUED
 from outboard.remote.login import Login
 from outboard.remote.target import Say
 from outboard.runs import terminal
@@ -39,20 +39,23 @@ class Follower:
     """Prints a run's output."""
 
     def __init__(self, name: str, waits: bool) -> None:
-        self.name, self._waits = name, waits
+        self.name, self.waits = name, waits
         self.starts = {1: bytearray(), 2: bytearray()}
         self.ends = {1: bytearray(), 2: bytearray()}
         self._offset, self._unread, self._client = 0, bytearray(), secrets.token_hex(8)
+        self._is_queued = False  # Between two looks at a job that waits, the link is not down.
 
     def __call__(self, login: Login) -> dict[str, Any]:
         """Return the run's view at the end."""
-        asked = {"offset": self._offset, "client": self._client, "waits": self._waits}
+        asked = {"offset": self._offset, "client": self._client, "waits": self.waits}
         login.notify("follow", self.name, asked)
+        self._is_queued = False
         with self._connected(login):
             for message in login.answers():
                 if message.kind == "output":
                     self._confirm(message.value)
                     self._take(message.data)
+            self._is_queued = message.value["state"] == QUEUED
         return dict(message.value)
 
     @contextlib.contextmanager
@@ -125,7 +128,9 @@ class Attachment(Follower):
                 signal.signal(number, usual)
 
     def _pass_on(self, number: int, _: object) -> None:
-        if self._login is None and number in _STOPS:  # Nothing can reach the program.
+        if (
+            self._login is None and number in _STOPS and not self._is_queued
+        ):  # Nothing can reach the program.
             raise Left(128 + number)
         self.was_stopped |= number in _STOPS
         self._controls.put(("signal", signal.Signals(number).name))

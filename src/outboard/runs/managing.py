@@ -1,8 +1,10 @@
 """Runs on hosts, from their start to their removal: what `run --on-host` and `runs` do."""
 
 import contextlib
+import functools
 import shutil
 import signal
+import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from outboard.explain.explanations import Explanation
 
 START_SECONDS = 60  # For a detached run to get its lease, or be refused.
+_QUEUE_PAUSE_SECONDS = 0.3
 View = dict[str, Any]  # A run as its host sees it: `view_of` in the agent.
 
 
@@ -40,8 +43,11 @@ def start(task: Task, gpus: Gpus, place: OnHost, say: Say) -> Ending:
         except OutboardError:
             records.forget(name)
             raise
+        if gpus.batch:
+            (view,) = link.persist(lambda login: login.ask("list_runs", [name], False))
+            say(f"Submitted job {view['job']} on {record.target.host}.")
         if place.is_detached:
-            seconds = 0 if gpus.source.wait else START_SECONDS
+            seconds = 0 if gpus.source.wait or gpus.batch else START_SECONDS
             view = link.persist(lambda login: login.ask("await_start", name, seconds))
             if view["has_started"] or view["state"] in ACTIVE:
                 state = "is queued" if view["state"] == QUEUED else "runs"
@@ -53,7 +59,9 @@ def start(task: Task, gpus: Gpus, place: OnHost, say: Say) -> Ending:
 
 
 @contextlib.contextmanager
-def reaching(name: str, say: Say) -> Iterator[tuple[Link, RunRecord, View]]:
+def reaching(
+    name: str, say: Say, takes_server: bool = False
+) -> Iterator[tuple[Link, RunRecord, View]]:
     record = RunRecord.named(name)
     with contextlib.closing(Link(record.target, say)) as link:
         if not (views := link.login.ask("list_runs", [record.name], False)):
@@ -61,6 +69,11 @@ def reaching(name: str, say: Say) -> Iterator[tuple[Link, RunRecord, View]]:
                 f"{record.target.host} does not have {record.name}: it was removed there, or never "
                 "started.",
                 f"`outboard runs remove {record.name}` forgets it.",
+            )
+        if views[0].get("is_server") and not takes_server:
+            raise CannotRun(
+                f"{record.name} is only a job that serves a program on this machine.",
+                "Its output and its files are here already.",
             )
         yield link, record, views[0]
 
@@ -76,14 +89,18 @@ def _attach(link: Link, record: RunRecord, attachment: Attachment, say: Say) -> 
     again = f"outboard runs attach {record.name}"
     try:
         with attachment.standing_in():
-            view = link.persist(attachment, note=f"The run goes on. If you leave: {again}")
+            view = _follow(link, attachment, say, f"The run goes on. If you leave: {again}")
     except Left as left:
         say(f"The run goes on. To follow it: {again}")
         return Ending(left.exit_code)
     except HostUnreachable as error:
         raise HostUnreachable(str(error), f"\nThe run goes on. To follow it: {again}") from None
     code, verdict = view["exit_code"], None
-    if view["state"] == LOST:
+    if view["job_log"].strip() and view["state"] != STOPPED:
+        say(f"Job {view['job']} itself printed:\n{view['job_log'].strip()}")
+    if view["state"] == LOST and view["job"]:
+        say(f"{record.name} has no exit code: job {view['job']} was ended, or could not start it.")
+    elif view["state"] == LOST:
         say(f"{record.name} was lost with no exit code. The host may have restarted, or killed it.")
     elif attachment.write_error:
         code = code or 128 + signal.SIGPIPE
@@ -95,6 +112,19 @@ def _attach(link: Link, record: RunRecord, attachment: Attachment, say: Say) -> 
         say(f"{error} To get the run's files: outboard runs fetch {record.name}".strip())
         is_whole = False
     return Ending(1 if code is None else code or int(not is_whole), verdict)
+
+
+def _follow(link: Link, follower: Follower, say: Say, note: str = "") -> View:
+    """Say why its job waits, whenever it does."""
+    view, waiting = link.persist(follower, note=note), None
+    while follower.waits and view["state"] in ACTIVE:
+        from outboard.runs.batch import Waiting
+
+        waiting = waiting or Waiting(follower.name, say)
+        link.persist(functools.partial(waiting.tell, job=view["job"]), note=note)
+        time.sleep(_QUEUE_PAUSE_SECONDS)
+        view = link.persist(follower, note=note)
+    return view
 
 
 def _judge(login: Login, output: Follower, view: View) -> "Explanation":
@@ -110,6 +140,9 @@ def _judge(login: Login, output: Follower, view: View) -> "Explanation":
         if b"ModuleNotFoundError" in text:
             with contextlib.suppress(OutboardError):
                 login.ask("doubt_environment", view["python"])
+    scanner = Scanner(findings, "the job's log")
+    scanner.feed(view["job_log"].encode())
+    scanner.finish()
     return explanations.with_exit_code(explanations.conclude(findings), view["exit_code"])
 
 
@@ -136,7 +169,7 @@ def fetch(name: str, paths: Sequence[str], takes_all: bool, say: Say) -> bool:
 def logs(name: str, follows: bool, say: Say) -> int:
     with reaching(name, say) as (link, record, _):
         try:
-            link.persist(Follower(record.name, follows))
+            _follow(link, Follower(record.name, follows), say)
         except Left as left:
             return left.exit_code
     return 0
@@ -144,9 +177,15 @@ def logs(name: str, follows: bool, say: Say) -> int:
 
 def stop(name: str, say: Say) -> tuple[View, View]:
     """Return the run before and after."""
-    with reaching(name, say) as (link, record, view):
+    with reaching(name, say, takes_server=True) as (link, record, view):
         seconds = settings.RECONNECT_SECONDS.read()
         return view, link.persist(lambda login: login.ask("stop_run", record.name), seconds)
+
+
+def resubmit(name: str, say: Say) -> str:
+    """Give a program on this machine a new job, and return its id."""
+    with reaching(name, say, takes_server=True) as (link, record, _):
+        return str(link.login.ask("submit_again", record.name))
 
 
 def losses(views: Sequence[View]) -> list[str]:
@@ -202,10 +241,14 @@ def survey(chosen: Sequence[RunRecord], say: Say) -> list[View]:
         try:
             with contextlib.closing(Login(some[-1].target, say)) as login:
                 views = login.ask("list_runs", names, True)
+                for view in (each for each in views if each["job"] and each["state"] == QUEUED):
+                    from outboard.runs.batch import why_it_waits
+
+                    view["why"] = why_it_waits(login, view["name"], view["job"])
             seen |= {name: {"state": "gone"} for name in names} | {v["name"]: v for v in views}
         except OutboardError as error:
             say(str(error))
-    fields = ("exit_code", "ended", "unfetched_files", "unfetched_bytes")
+    fields = ("exit_code", "ended", "unfetched_files", "unfetched_bytes", "job", "why")
     return [
         {
             "name": record.name,

@@ -5,13 +5,13 @@ import shlex
 import socket
 from collections.abc import Callable, Container
 from concurrent.futures import Future
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from outboard import settings
 from outboard.errors import CannotRun
 from outboard.process.threads import start_thread
 from outboard.remote import deployment
-from outboard.remote.environment import no_driver
+from outboard.remote.environment import check_not_a_login_node, no_driver
 from outboard.remote.installation import this_installation
 from outboard.remote.login import Login
 from outboard.remote.target import Say, Target
@@ -21,6 +21,9 @@ from outboard.runs.fetching import some_of
 from outboard.runs.project import Project
 from outboard.runs.records import Ledger, RunRecord
 from outboard.runs.task import Gpus, OnHost, Task, label_for
+
+if TYPE_CHECKING:
+    from outboard.runs.batch import Jobs
 
 MAX_TRIES = 3  # At sending files that keep changing.
 _OUTBOARD = "outboard.cli.main:main"
@@ -48,7 +51,7 @@ class Start:
         assert isinstance(gpus.source, Target)
         self._task, self._gpus, self._place, self._say = task, gpus, place, say
         self._project = Project.here()
-        self.streams = terminal.DETACHED if place.is_detached else terminal.streams()
+        self.streams = terminal.DETACHED if place.is_detached or gpus.batch else terminal.streams()
         files = self._project.files(place.includes)
         self._check_program(files)
         self._reading = _in_background(lambda: manifest.describe(self._project, files))
@@ -104,9 +107,15 @@ class Start:
         """Return the task as the agent takes it, with all that it needs in place."""
         asked, say = login.target, self._say
         target = deployment.completed(asked, deployment.survey(login).choices)
-        is_leased = target.wait or login.ask("uses_leases")
-        facts = login.ask("facts", target.device != "cpu")
-        if target.device != "cpu" and not facts["driver"]:
+        jobs = self._jobs(login, target)
+        is_leased = not jobs and (target.wait or login.ask("uses_leases"))
+        if jobs:
+            facts = jobs.node_facts(needs_build=not target.remote_python)
+        elif (
+            not (facts := login.ask("facts", target.device != "cpu"))["driver"]
+            and target.device != "cpu"
+        ):
+            check_not_a_login_node(target, facts)
             say(f"Warning: {no_driver(target, facts)} The program gets no GPU.")
         found = packages.Packages("")
         if target.remote_python:
@@ -121,7 +130,11 @@ class Start:
             python = environment.for_program(login, target, facts, found, say)
         words = " ".join(self._task.words)
         is_imported = uses_outboard or "rgpu" in words or "outboard" in words
-        paths, lease = self._outboard(login, target, facts, python, is_imported, is_leased)
+        is_wrapped = bool(is_leased or jobs)
+        paths, outboard = self._outboard(login, target, facts, python, is_imported, is_wrapped)
+        request = [str(target.gpus), str(int(target.wait))]
+        request.append(f"{self.record.program} from {socket.gethostname()}")
+        lease = [*outboard, "lease-run", "--", *request] if is_leased else []
         commands = found.commands | {"outboard": _OUTBOARD}
         scripts = {f"bin/{k}": packages.script_for(python.path, v) for k, v in commands.items()}
         own = Gpus(
@@ -132,11 +145,18 @@ class Start:
             self._gpus.imports,
         )
         variables = {settings.OWN_SERVER.name: shlex.join(own.server_options())}
-        variables |= {} if is_leased else self._mask(target, facts)
+        variables |= {} if is_wrapped else self._mask(target, facts)
         if "terminal" in self.streams and "TERM" in os.environ:
             variables["TERM"] = os.environ["TERM"]
+        command, job, site = self._task.command(python.path), None, found.metadata | scripts
+        if jobs:
+            job = jobs.describe(self.record.name, "program", jobs.running_task())
+            command = [*outboard, *jobs.wrapper(), "--", *command]
+            site[f"{jobs.site.name}.toml"] = jobs.site_text()
+            variables |= jobs.variables(self.record.name)
         return {
-            "command": self._task.command(python.path),
+            "job": job,
+            "command": command,
             "program": self.record.program,
             "folder": self._project.folder,
             "variables": variables | self._task.variables,
@@ -144,7 +164,7 @@ class Start:
             "is_made": python.is_made,
             "paths": paths,
             "roots": found.roots,
-            "site": found.metadata | scripts,
+            "site": site,
             "lease": lease,
             "streams": self.streams,
             "size": terminal.size(),
@@ -159,26 +179,23 @@ class Start:
         facts: Any,
         python: Python,
         is_imported: bool,
-        is_leased: bool,
+        is_wrapped: bool,
     ) -> tuple[list[str], list[str]]:
-        """Return what the program gets on its path, and the command that takes its lease."""
+        """Return what the program gets on its path, and how to run outboard around it."""
         code = this_installation().code.put(login)
-        if not (is_imported or is_leased):
+        if not (is_imported or is_wrapped):
             return [code], []
         runner, added = environment.for_outboard(login, target, facts, python.path, self._say)
         paths = [code, *(added if is_imported and runner == python.path else ())]
         source = f"import sys; sys.path[:0] = {[code, *added]!r}; import outboard.__main__"
-        request = [str(target.gpus), str(int(target.wait))]
-        request.append(f"{self.record.program} from {socket.gethostname()}")
-        return paths, [
-            runner,
-            "-EP",
-            "-c",
-            source,
-            "lease-run",
-            "--",
-            *request,
-        ] if is_leased else []
+        return paths, [runner, "-EP", "-c", source]
+
+    def _jobs(self, login: Login, target: Target) -> "Jobs | None":
+        if not self._gpus.batch:
+            return None
+        from outboard.runs.batch import Jobs  # Other runs start sooner without it.
+
+        return Jobs(login, target, self._gpus.batch, self._say)
 
     def _mask(self, target: Target, facts: Any) -> dict[str, str]:
         """With no option, the program sees what it would under ssh."""

@@ -13,15 +13,19 @@ from outboard.errors import CannotRun
 from outboard.remote.sockets import SocketFolder
 from outboard.remote.target import Say, Target
 from outboard.remote.tunnel import Tunnel
-from outboard.runs.task import Gpus, Here
+from outboard.runs.task import Batch, Gpus, Here
 from outboard.wire.address import parse_address
 from outboard.wire.handshake import TEST_MODE
 
 _SERVER_EXIT_SECONDS = 10
 
 
-def serving(gpus: Gpus, place: Here, say: Say) -> contextlib.AbstractContextManager[dict[str, str]]:
+def serving(
+    gpus: Gpus, place: Here, say: Say, program: str = ""
+) -> contextlib.AbstractContextManager[dict[str, str]]:
     setting = settings.SHIM_SERVER if place.is_for_shim else settings.OPSERVER
+    if isinstance(gpus.source, Target) and gpus.batch:
+        return _tunnel_to_job(gpus.source, gpus.batch, program, say)
     if isinstance(gpus.source, Target):
         return tunnel_to(dataclasses.replace(gpus.source, is_for_shim=place.is_for_shim), say)
     if gpus.source is None:
@@ -48,6 +52,18 @@ def tunnel_to(target: Target, say: Say) -> Iterator[dict[str, str]]:
         if tunnel.server.device == "cpu" and not target.is_for_shim:
             say(TEST_MODE)
         tunnel.keep_open()
+        yield tunnel.variables
+
+
+@contextlib.contextmanager
+def _tunnel_to_job(
+    target: Target, batch: Batch, program: str, say: Say
+) -> Iterator[dict[str, str]]:
+    from outboard.runs.job_tunnel import JobTunnel  # Other runs start sooner without it.
+
+    with contextlib.closing(JobTunnel(target, batch, program, say)) as tunnel:
+        if tunnel.is_test_mode:
+            say(TEST_MODE)
         yield tunnel.variables
 
 

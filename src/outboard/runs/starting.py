@@ -7,7 +7,7 @@ from outboard.errors import ON_HOST
 from outboard.process.foreground import run_program
 from outboard.remote.target import Say
 from outboard.runs import leftovers, servers
-from outboard.runs.task import Ending, Gpus, OnHost, Place, Task
+from outboard.runs.task import Ending, Gpus, OnHost, Place, Task, label_for
 
 _CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
 
@@ -18,7 +18,7 @@ def run(task: Task, gpus: Gpus, place: Place, say: Say) -> Ending:
 
         return managing.start(task, gpus, place, say)
     with (
-        servers.serving(gpus, place, say) as variables,
+        servers.serving(gpus, place, say, label_for(task.words)) as variables,
         # A server that was running already can go on serving the program's children.
         leftovers.ending(variables, spares_the_living=isinstance(gpus.source, str)) as notes,
     ):

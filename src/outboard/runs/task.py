@@ -6,7 +6,8 @@
 | `Gpus` | Whose GPUs it gets | An SSH host's, this machine's, or a running server's |
 | `Place` | Where it runs | `Here`, reaching the GPUs through a server; or `OnHost`, beside them |
 
-A host gives its GPUs by a lease where it uses those, to a server and to a program alike.
+A host gives its GPUs by a batch job if that is asked for, or else by a lease where it uses those,
+to a server and to a program alike.
 """
 
 import os
@@ -18,6 +19,7 @@ from outboard.remote.target import Target
 
 if TYPE_CHECKING:
     from outboard.explain.explanations import Explanation
+    from outboard.schedulers.request import Request
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,16 @@ class Task:
 
 
 @dataclass(frozen=True)
+class Batch:
+    """The job to ask a host's scheduler for."""
+
+    scheduler: str
+    request: "Request"
+    site: str | None = None
+    modules: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Gpus:
     source: Target | str | None  # A host, a running server's address, or this machine.
     count: int | None = None
@@ -37,6 +49,7 @@ class Gpus:
     device: str | None = None
     devices: int | None = None
     imports: tuple[str, ...] = ()
+    batch: Batch | None = None
 
     def server_options(self) -> list[str]:
         given = {"device": self.device, "devices": self.devices, "gpus": self.count or 1}

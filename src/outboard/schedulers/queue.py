@@ -50,6 +50,26 @@ class JobStatus(msgspec.Struct, frozen=True):
     exit_code: int | None = None
     diagnosis: Explanation | None = None
 
+    @property
+    def is_waiting(self) -> bool:
+        return self.state.startswith(("pending", "requeue", "queued", "held", "waiting"))
+
+
+def lines_of(status: JobStatus) -> list[str]:
+    reason = f" ({status.reason})" if status.reason not in ("", "None") else ""
+    lines = [f"Job {status.job} is {status.state}{reason}.", status.meaning]
+    if waiting := status.queue:
+        place = f" It is number {waiting.place}." if waiting.place else ""
+        lines.append(
+            f"In {waiting.name}, {waiting.running} job(s) run and {waiting.waiting} wait.{place}"
+        )
+    if status.hours_left:
+        left = ", ".join(f"{hours:,g} {unit} hours" for unit, hours in status.hours_left.items())
+        lines.append(f"Your allocation has {left} left.")
+    if status.expected_start:
+        lines.append(f"The scheduler expects it to start at {status.expected_start}.")
+    return lines
+
 
 def submit(path: Path, scheduler: str) -> str:
     command = ("sbatch", "--parsable") if scheduler == "slurm" else ("qsub",)

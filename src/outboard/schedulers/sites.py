@@ -73,6 +73,18 @@ def load(name: str) -> Site:
     return FORMAT.read(path, lambda fields: msgspec.convert(fields | {"name": path.stem}, Site))
 
 
+def telling_variables() -> list[str]:
+    """Return those by which a site is known."""
+    return sorted({name for site in map(load, _files()) for name in site.match})
+
+
+def text_of(site: Site, given: str | None) -> str:
+    """Return the file of a site that was given by this name, or else found."""
+    return (Path(given) if given and given.endswith(".toml") else _files()[site.name]).read_text(
+        "utf-8-sig"
+    )
+
+
 def find_site(variables: Mapping[str, str]) -> Site | None:
     if name := settings.SITE.read(variables):
         return load(name)

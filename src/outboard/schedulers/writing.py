@@ -138,6 +138,45 @@ def _activation(conda: str | None, venv: Path | None) -> list[str]:
     return [hook, f"conda activate {shlex.quote(conda or '')}"]
 
 
+def check_request(site: Site, request: Request) -> None:
+    if problems := list(objections(request, site)):
+        raise BadSetting(" ".join(problems), "Change the job's options: --help lists them.")
+    _directives(site, request, "job")
+
+
+def script(
+    site: Site,
+    request: Request,
+    name: str,
+    modules: Sequence[str],
+    setup: Sequence[str],
+    body: Sequence[str],
+) -> str:
+    """Return any job's script. Its body ends with `exec`, so that signals reach what it runs."""
+    check_request(site, request)
+    start = ["trap '' USR1 USR2  # A warning is for the ranks, and must not end this shell."]
+    if request.requeues is not None and site.scheduler == "pbs":
+        start.append(f'{settings.JOB_SCRIPT.name}="{request.seconds or 3600} $(realpath "$0")"')
+        start.append(f"export {settings.JOB_SCRIPT.name}")
+    loading = ["module purge"] if site.modules else []
+    if modules := [*site.modules, *modules]:
+        loading.append(f"module load {shlex.join(modules)}")
+    directives = _directives(site, request, name)
+    paragraphs = [
+        ["#!/bin/bash -l", *directives, "# shellcheck disable=SC1090,SC1091,SC2016"],
+        [*start, _MODULE_SETUP],
+        ["set -eo pipefail", *loading, *site.setup, *setup],
+        body,
+    ]
+    return "\n\n".join(map("\n".join, paragraphs)) + "\n"
+
+
+def launch_options(request: Request) -> list[str]:
+    options = ["--nodes", request.nodes or 1, "--gpus-per-node", request.gpus_per_node or 1]
+    options += ["--requeue", request.requeues] if request.requeues is not None else []
+    return list(map(str, options))
+
+
 def write_script(
     site: Site,
     site_name: str,
@@ -148,48 +187,12 @@ def write_script(
     conda: str | None = None,
     venv: Path | None = None,
 ) -> str:
-    if problems := list(objections(request, site)):
-        raise BadSetting(" ".join(problems), "`outboard job new --help` lists the options.")
+    """Return the script of `job new`."""
     name = name or re.sub(r"[^A-Za-z0-9_.-]", "_", Path(program[0]).stem).strip("-.")[:60] or "job"
-    loading = []
-    if modules := [*site.modules, *modules]:
-        loading = [
-            *(["module purge"] if site.modules else []),
-            f"module load {shlex.join(modules)}",
-        ]
-    launch = [
-        "--nodes",
-        str(request.nodes or 1),
-        "--gpus-per-node",
-        str(request.gpus_per_node or 1),
+    body = [
+        f"cd {shlex.quote(os.getcwd())}",
+        f"export {settings.SITE.name}={shlex.quote(site_name)}",
+        f"exec python -m outboard launch {shlex.join([*launch_options(request), '--', *program])}",
     ]
-    exported = [f"export {settings.SITE.name}={shlex.quote(site_name)}"]
-    if request.requeues is not None:
-        launch += ["--requeue", str(request.requeues)]
-    if request.requeues is not None and site.scheduler == "pbs":
-        exported.append(f'export {settings.JOB_SCRIPT.name}="{request.seconds or 3600} $script"')
-    paragraphs = [
-        [
-            "#!/bin/bash -l",
-            *_directives(site, request, name),
-            "# shellcheck disable=SC1090,SC1091,SC2016",
-        ],
-        [
-            "trap '' USR1 USR2  # A warning is for the ranks, and must not end this shell.",
-            *['script=$(realpath "$0")'] * (len(exported) > 1),
-            _MODULE_SETUP,
-        ],
-        [
-            "set -eo pipefail",
-            *loading,
-            *site.setup,
-            *_activation(conda, venv),
-            f'python -c "{_SHOW}"',
-        ],
-        [
-            f"cd {shlex.quote(os.getcwd())}",
-            *exported,
-            f"exec python -m outboard launch {shlex.join([*launch, '--', *program])}",
-        ],
-    ]
-    return "\n\n".join(map("\n".join, paragraphs)) + "\n"
+    setup = [*_activation(conda, venv), f'python -c "{_SHOW}"']
+    return script(site, request, name, modules, setup, body)

@@ -2,6 +2,7 @@
 
 import base64
 import contextlib
+import hmac
 import json
 import os
 import sys
@@ -51,6 +52,19 @@ def line_for(sources: dict[str, str], call: str) -> bytes:
     """Return a line that loads these modules, and makes this call in the last."""
     packed = base64.b64encode(zlib.compress(f"sources = {sources!r}{_LOADER}{call}".encode()))
     return b"__import__('zlib').decompress(__import__('binascii').a2b_base64(%r))\n" % packed
+
+
+def sources_to(module: str) -> dict[str, str]:
+    """In the agent, return this module and those that came before it."""
+    names = [name for name in sys.modules if name.startswith("outboard")]
+    return {
+        name: vars(sys.modules[name])["__source__"] for name in names[: names.index(module) + 1]
+    }
+
+
+def token_for_sockets(token: str) -> str:
+    """With a token of its own, a socket's clients cannot be relayed to a port of this user's."""
+    return hmac.new(token.encode(), b"socket", "sha256").hexdigest()
 
 
 def log_path() -> Path:

@@ -5,11 +5,13 @@ import os
 import re
 import shutil
 import sys
+import time
 from pathlib import Path
 from typing import Any
 
 from outboard.process import children
-from outboard.remote.agent.base import ROOT
+from outboard.remote.agent.base import ROOT, write_record
+from outboard.remote.agent.jobs import schedulers_here
 
 SMI_SECONDS = 30
 
@@ -26,12 +28,22 @@ def facts(needs_gpu: bool = True) -> dict[str, Any]:
         "folder": str(ROOT),
         "forbids_programs": bool(os.statvfs(_nearest()).f_flag & os.ST_NOEXEC),
         "mask": os.environ.get("CUDA_VISIBLE_DEVICES"),
+        "schedulers": schedulers_here(),
         "driver": None,
         "driver_problem": "",
         "capabilities": [],
         "free_by_gpu": {},
         **((_from_nvml() or _from_smi()) if needs_gpu else {}),
     }
+
+
+def note_node(path: str) -> None:
+    """This runs in a job. A node that shows no driver is not remembered."""
+    found = facts()
+    print(found["driver_problem"], flush=True)
+    if found["driver"]:
+        kept = {name: found[name] for name in ("machine", "driver", "capabilities")}
+        write_record(Path(path), kept | {"seen": time.time()})
 
 
 def _nearest() -> Path:

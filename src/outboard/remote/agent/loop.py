@@ -14,7 +14,9 @@ from outboard.remote.agent import (
     channel,
     environments,
     facts,
+    in_jobs,
     installing,
+    jobs,
     removing,
     serving,
     sessions,
@@ -39,6 +41,9 @@ _REQUESTS: tuple[Callable[..., Any], ...] = (
     *(receiving.compare, receiving.offer, starting.start_run, starting.await_start),
     *(following.list_runs, following.follow, following.stop_run, following.remove_run),
     *(results.list_results, results.send_results, results.note_fetched),
+    *(jobs.scheduler_of, jobs.login_variables, jobs.ask_scheduler, jobs.remove_job),
+    *(in_jobs.node_facts, in_jobs.look_at_node, in_jobs.start_job_server, in_jobs.submit_again),
+    *(in_jobs.await_change, in_jobs.relay_socket, in_jobs.relay_problem, in_jobs.stop_job_servers),
 )
 # These get no answer, unless they fail.
 _NOTICES: tuple[Callable[..., Any], ...] = (receiving.put, following.control)

@@ -32,6 +32,8 @@ _OURS = {  # Each folder, and the names in it that are ours.
     ROOT / "packages": f"{_DIGEST}|draft",
     ROOT / "code": rf"{_DIGEST}|draft(-\w+)?",
     ROOT / "runs": r"[a-z0-9-]+-[0-9a-f]{6}",
+    ROOT / "jobs": r"[a-z0-9-]+-[0-9a-f]{6}",
+    ROOT / "nodes": rf"{_DIGEST}\.json|\.\w+\.draft",
     ROOT / "projects": rf"{_DIGEST}(\.lock(\..+\.claim)?)?",
     ROOT / "pythons": r"cpython-.+|uv\.\d+|\.(lock|temp|cache|gitignore)",
     ROOT / "choices": r".+\.(json|draft)",

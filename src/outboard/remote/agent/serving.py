@@ -4,7 +4,6 @@ There can be several, because an upgrade leaves the old one to whoever is still 
 """
 
 import contextlib
-import hmac
 import os
 import re
 import signal
@@ -29,6 +28,7 @@ from outboard.remote.agent.base import (
     TOKEN,
     log_path,
     read_record,
+    token_for_sockets,
     write_record,
 )
 from outboard.remote.agent.channel import has_input, tell
@@ -114,23 +114,12 @@ def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease:
     _FOLDER.mkdir(parents=True, exist_ok=True)
     path, printed = (_FOLDER / f"{record['name']}.{kind}" for kind in ("json", "out"))
     with _open_log() as log, printed.open("wb") as output:
-        log_start, had_token = log.seek(0, os.SEEK_END), TOKEN.exists()
-        asked = subprocess.run(
-            [python, "-P", "-c", _ASK_TOKEN], stdout=subprocess.PIPE, stderr=log, **options
-        )
-        if asked.returncode != 0:
-            raise _death("The server could not start", log_start)
-        if not had_token and TOKEN.exists():
-            note_as_made({TOKEN})
+        log_start, token = log.seek(0, os.SEEK_END), _token(python, log, options)
         command = [python, "-P", "-m", "outboard", *arguments]
-        token = asked.stdout.splitlines()[-1].decode()
         if record["port"] is None:
-            record["path"] = os.path.join(_make_socket_folder(), "socket")
+            record["path"] = os.path.join(make_socket_folder(), "socket")
             command.append(f"--socket={record['path']}")
-            # With a token of its own, its clients cannot be relayed to a port of this user's.
-            token = variables["RGPU_TOKEN"] = hmac.new(
-                token.encode(), b"socket", "sha256"
-            ).hexdigest()
+            token = variables["RGPU_TOKEN"] = token_for_sockets(token)
         else:
             command.append(f"--port={record['port']}")
         if lease:
@@ -155,6 +144,23 @@ def start(record: dict[str, Any], arguments: list[str], paths: list[str], lease:
     write_record(path, record | {"port": None, "log_start": log_start})
 
 
+def _token(python: str, log: IO[bytes], options: Any) -> str:
+    log_start, had_token = log.tell(), TOKEN.exists()
+    command = [python, "-P", "-c", _ASK_TOKEN]
+    asked = subprocess.run(command, stdout=subprocess.PIPE, stderr=log, **options)
+    if asked.returncode != 0:
+        raise _death("The server could not start", log_start)
+    if not had_token and TOKEN.exists():
+        note_as_made({TOKEN})
+    return str(asked.stdout.splitlines()[-1].decode())
+
+
+def socket_token(python: str, variables: dict[str, str]) -> str:
+    with _open_log() as log:
+        options = {"stdin": subprocess.DEVNULL, "env": variables}
+        return token_for_sockets(_token(python, log, options))
+
+
 def _open_log() -> IO[bytes]:
     """Only a write tells that a disk or a quota is full."""
     for path in dict.fromkeys((log_path(), LOGS[1])):
@@ -172,7 +178,7 @@ def _open_log() -> IO[bytes]:
     return path.open("ab")
 
 
-def _make_socket_folder() -> str:
+def make_socket_folder() -> str:
     """A home folder's path may be too long for a socket, or its file system have none."""
     for parent in _SOCKET_PLACES[:-1]:
         with contextlib.suppress(OSError):

@@ -11,6 +11,7 @@
 """
 
 import json
+import os
 import re
 import struct
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from typing import Any
 from outboard import stored
 from outboard.errors import CannotRun
 from outboard.process.table import Process, Processes
+from outboard.remote.agent import jobs
 from outboard.remote.agent.base import NODE, ROOT, read_record
 
 RUNS = ROOT / "runs"
@@ -33,6 +35,7 @@ QUEUED, RUNNING, ENDED, STOPPED, LOST, ELSEWHERE = (
 ACTIVE = (QUEUED, RUNNING, ELSEWHERE)
 
 _processes = Processes()
+_signs: dict[str, tuple[bool, bool]] = {}  # Of each run in a job: that it has ended, and started.
 
 
 def read_list(path: Path) -> dict[str, Any]:
@@ -82,13 +85,19 @@ class Run:
         return read_record(self.folder / "end.json")
 
     @property
+    def job(self) -> jobs.Job | None:
+        return jobs.Job(self.name) if self.record.get("is_in_job") else None
+
+    @property
     def processes(self) -> list[Process]:
-        """Its supervisor and its program, if they live."""
-        records = (self.record, read_record(self.folder / "program.json"))
+        """Its supervisor and its program, if they live on this host."""
+        records = () if self.job else (self.record, read_record(self.folder / "program.json"))
         return list(filter(None, map(living, records)))
 
     @property
     def state(self) -> str:
+        if job := self.job:
+            return self._state_in(job)
         lives = bool(self.processes)  # First, since the supervisor writes the end and then exits.
         if self.end:
             return STOPPED if (self.folder / "stopped").exists() else ENDED
@@ -97,6 +106,17 @@ class Run:
         if not lives:
             return LOST
         return QUEUED if self.record["is_leased"] and not self.has_started else RUNNING
+
+    def _state_in(self, job: jobs.Job) -> str:
+        """A program that has ended may run again, so only the scheduler can tell."""
+        os.listdir(self.folder)  # So that NFS forgets which files it thought absent.
+        signs = bool(self.end), (self.folder / "program.json").exists()
+        if _signs.get(self.name) != signs:
+            _signs[self.name] = signs
+            job.expect_change()
+        if (state := job.state()) != jobs.OVER:
+            return QUEUED if state == jobs.QUEUED else RUNNING
+        return STOPPED if (self.folder / "stopped").exists() else ENDED if self.end else LOST
 
     @property
     def has_started(self) -> bool:

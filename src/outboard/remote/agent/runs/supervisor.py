@@ -61,7 +61,8 @@ class Output:
 
     def __init__(self, path: Path) -> None:
         self._file = os.open(path, os.O_RDWR)
-        self._written, self._unwritten, self._is_dropping = 0, bytearray(), False
+        self._written = os.fstat(self._file).st_size  # A job that runs again adds to it.
+        self._unwritten, self._is_dropping = bytearray(), False
         self.changed = threading.Condition()
 
     @property
@@ -114,7 +115,7 @@ class Supervisor:
         signal.signal(signal.SIGTERM, lambda *_: self._signal(signal.SIGTERM))
         exit_code = self._start()
         copiers = [_in_thread(self._copy, *pair) for pair in self._readers.items()]
-        _in_thread(self._accept, socket.socket(fileno=self._task["listener"]))
+        self._listen_for_logins()
         _in_thread(self._feed)
         while self._program and exit_code is None:
             pid, status = os.wait()
@@ -133,6 +134,9 @@ class Supervisor:
                 if self._output.flush() or not self._folder.exists():
                     os._exit(0)
             time.sleep(1)
+
+    def _listen_for_logins(self) -> None:
+        _in_thread(self._accept, socket.socket(fileno=self._task["listener"]))
 
     def _note_end(self, exit_code: int | None) -> None:
         end = {"version": FORMAT.version, "exit_code": exit_code, "ended": time.time()}

@@ -87,7 +87,7 @@ benchmark: $(VENV)/.installed-dev $(PEER)/.installed
 	$(MAKE) benchmark-host || failed=1; \
 	$(MAKE) benchmark-ordinary || failed=1; \
 	$(BIN)/python benchmarks/run.py --peer-python $(PEER)/bin/python --chart docs/link.svg || failed=1; \
-	for name in busy ranks leases parking shim; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
+	for name in busy ranks leases parking cluster shim; do $(BIN)/python benchmarks/$$name.py || failed=1; done; \
 	exit $$failed
 
 benchmark-ordinary: $(SECOND)/.installed-libraries

@@ -1,23 +1,17 @@
-"""`outboard run --scheduler`: a laptop, a login host and two nodes, each in a network of its own."""
+"""`outboard run --scheduler`: a laptop, a login host and two nodes, in network namespaces."""
 
-import contextlib
 import json
 import re
 import shlex
 import signal
-import subprocess
 import sys
 
-import psutil
 import pytest
-from slurm import cluster
+from login_host import hosting_a_cluster
 
-import network
 import rig
-import sshd
 
 pytestmark = pytest.mark.slow
-LOGIN = "203.0.113.1"
 SAVING = """
 import os, signal, time
 run = os.environ.get("SLURM_RESTART_COUNT", "0")
@@ -27,68 +21,10 @@ time.sleep(99)
 """
 
 
-class Site:
-    def __init__(self, laptop, host, slurm):
-        self.laptop, self.host, self.slurm = laptop, host, slurm
-        self.profile = f"export SLURM_CONF={slurm.variables['SLURM_CONF']}\n"
-
-    def use(self, folder):
-        (project := folder / "project").mkdir()
-        self.project, self.started = project, []
-        self.variables = {"XDG_DATA_HOME": folder / "data", "RGPU_TOKEN": None}
-        self.host.on_login(self.profile)
-
-    def outboard(self, *words):
-        return [*self.laptop.enter, "env", "-C", self.project, *rig.OUTBOARD, *map(str, words)]
-
-    def command(self, *words, scheduler="slurm", device="cpu", python=sys.executable):
-        how = ["--host", LOGIN, *self.host.flags(port=22), "--device", device]
-        how += ["--scheduler", scheduler] if scheduler else []
-        return self.outboard("run", *how, "--remote-python", python, *words)
-
-    def run(self, command):
-        return rig.run(command, **self.variables)
-
-    def runs(self, *words):
-        return self.run(self.outboard("runs", *words))
-
-    def spawn(self, command):
-        pipes = dict.fromkeys(("stdout", "stderr"), subprocess.PIPE)
-        variables = rig.environment(**self.variables)
-        self.started.append(psutil.Popen(command, env=variables, text=True, **pipes))
-        return self.started[-1]
-
-    def notebook(self, *words, **how):
-        variables = {"XDG_DATA_HOME": self.variables["XDG_DATA_HOME"], "RGPU_RECONNECT_SECONDS": 2}
-        return sshd.Notebook(self.command(*words, "--", **how), self.project, **variables)
-
-    def jobs(self):
-        return self.slurm.output("squeue", "-h", "-p", "debug", "-o", "%i").split()
-
-    def fill(self):
-        job = self.slurm.submit("-p", "urgent", "-N2", "--exclusive", "--wrap", "sleep 300")
-        self.slurm.wait_for(job, "RUNNING")
-        return job
-
-    def start_again_now(self, job):
-        self.slurm.wait_for(job, "PENDING")
-        self.slurm.output("scontrol", "update", f"JobId={job}", "StartTime=now")
-
-    def left_on_host(self, pattern):
-        return list((self.host.home / ".local/share/outboard").glob(pattern))
-
-
 @pytest.fixture(scope="module")
 def running(tmp_path_factory):
-    folders = (tmp_path_factory.mktemp(name) for name in ("network", "slurm", "host"))
-    with contextlib.ExitStack() as stack:
-        laptop, login, nodes = stack.enter_context(network.behind_a_login_host(next(folders)))
-        slurm = stack.enter_context(cluster(login, next(folders), nodes))
-        listening = "ListenAddress 0.0.0.0:22"
-        host = stack.enter_context(sshd.hosting(next(folders), listening, enter=login.enter))
-        key = (host.folder / "host.pub").read_text()
-        (host.folder / "known_hosts").write_text(f"{LOGIN} {key}")
-        yield Site(laptop, host, slurm)
+    with hosting_a_cluster(tmp_path_factory.mktemp("site")) as site:
+        yield site
 
 
 @pytest.fixture
@@ -185,8 +121,12 @@ def test_training_outlives_its_time_limit_and_a_preemption_with_the_same_bits(si
         expected = notebook.ask("begin() and train(10)")
         notebook.ask("begin()")
         (job,) = site.jobs()
-        site.slurm.output("scancel", "--batch", "--signal=USR1", job)
-        site.start_again_now(job)
+        if rig.IS_FULL:  # Slurm then sends the warning itself, within half a minute.
+            site.slurm.output("scontrol", "update", f"JobId={job}", "TimeLimit=2")
+        else:
+            site.slurm.output("scancel", "--batch", "--signal=USR1", job)
+        site.slurm.wait_for(job, "PENDING")
+        site.slurm.output("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
         notebook.ask("train(5)")
         other = site.fill()
         notebook.type("train(5)")

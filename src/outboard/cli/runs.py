@@ -1,4 +1,4 @@
-"""`outboard runs`: look after the runs that `outboard run --on-host` started."""
+"""`outboard runs`: look after the runs that `outboard run` started on a host or in a job."""
 
 import os
 import time
@@ -18,7 +18,7 @@ from outboard.units import duration_text, size_text
 runs = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Look after the runs that `outboard run --on-host` started.",
+    help="Look after the runs that `outboard run` started on a host or in a job.",
 )
 Name = Annotated[str, typer.Argument(metavar="NAME", help="As `outboard runs list` shows it.")]
 

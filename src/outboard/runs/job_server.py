@@ -47,7 +47,7 @@ def serve_in_job(
         os.kill(os.getpid(), signal.SIGTERM)
 
     def park(pid: int, number: int) -> bool:
-        """A second signal would make the server give its sessions up."""
+        """Whatever the signal, the server parks its sessions and ends."""
         if number == signal.SIGUSR1:
             on_warning()
         if not stops:

@@ -41,7 +41,8 @@ def view_of(run: Run, counts_files: bool = False) -> dict[str, Any]:
 
 def list_runs(names: list[str] | None, counts_files: bool) -> list[dict[str, Any]]:
     runs = Run.every() if names is None else filter(None, map(Run.find, names))
-    servers = [job for job in jobs.every() if job.name in (names or ()) and not Run.find(job.name)]
+    asked = (job for job in jobs.every() if names is None or job.name in names)
+    servers = [job for job in asked if job.record["kind"] != "program"]
     return [view_of(run, counts_files) for run in runs] + list(map(_view_of_server, servers))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -59,6 +60,12 @@ def _count(text: str) -> int:
     raise ValueError("it must be a whole number from 0 to 99")
 
 
+def _size(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,18}", text):
+        raise ValueError("a number of bytes")
+    return int(text)
+
+
 def _sendable(text: str) -> str:
     """The environment can hold bytes that are not UTF-8."""
     return text.encode(errors="backslashreplace").decode()
@@ -85,6 +92,7 @@ SITE = Setting("OUTBOARD_SITE", str, "")
 HOST_CONFIG = Setting("OUTBOARD_HOST_CONFIG", Path, Path("/etc/outboard/host.toml"))
 ENGINE = Setting("OUTBOARD_ENGINE", str, "")
 LEASE = Setting("OUTBOARD_LEASE", str, "")
+GPU_MEMORY = Setting("OUTBOARD_GPU_MEMORY_BYTES", _size, 0)
 COMPILER = Setting[list[str]]("CXX", shlex.split, [])
 
 # The rest are private: a command sets them for its children.

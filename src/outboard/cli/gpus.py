@@ -9,6 +9,7 @@ from outboard.cli.output import AsJson, as_usage_error, numbered, say, show, sho
 from outboard.explain.causes import CAUSES
 from outboard.gpus import freeing, survey
 from outboard.gpus.records import Machine
+from outboard.leases.withheld import withheld
 from outboard.units import parse_size
 
 
@@ -35,7 +36,7 @@ def gpus(
         min_free_bytes = parse_size(min_free)
     if free_mine:
         _free_mine(survey.read(timeout))
-    machine = survey.survey(min_free_bytes, not no_probe, timeout)
+    machine = survey.survey(withheld(say), min_free_bytes, not no_probe, timeout)
     working = [gpu.index for gpu in machine.gpus if gpu.works]
     if as_json:
         listed = [msgspec.to_builtins(gpu) | {"works": gpu.works} for gpu in machine.gpus]

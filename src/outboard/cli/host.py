@@ -1,6 +1,8 @@
 """`outboard host`: run the lease daemon, and look after the host."""
 
+import contextlib
 import sys
+import time
 from pathlib import Path
 from typing import Annotated
 
@@ -10,12 +12,14 @@ import typer
 from outboard import settings
 from outboard.cli.lease import describe, seconds_of
 from outboard.cli.output import AsJson, say, show, show_json
-from outboard.leases import client, daemon, protocol
+from outboard.errors import BadSetting
+from outboard.leases import client, daemon, policy, protocol
 from outboard.leases.workspaces import disagreements
 
 host = typer.Typer(
     no_args_is_help=True, rich_markup_mode=None, help="Share this host's GPUs among its users."
 )
+_CHART_WIDTH = 22
 WhichGpu = Annotated[
     str | None, typer.Argument(metavar="[GPU]", help="An index or a UUID. None means all.")
 ]
@@ -42,10 +46,12 @@ def unit() -> None:
 
 @host.command()
 def status(as_json: AsJson = False) -> None:
-    """Show the allocations. The exit code is 1 if GPUs or containers disagree with them."""
+    """Show the allocations. The exit code is 1 if a GPU is faulty, or disagrees with them."""
     seen = client.ask(protocol.Look(is_fresh=True))
     alerts, notes = disagreements(seen)
     _render(msgspec.structs.replace(seen, alerts=seen.alerts + alerts), as_json)
+    with contextlib.suppress(BadSetting):  # There is none, or it is a later release's.
+        notes += policy.load(settings.HOST_CONFIG.read()).unknown_names()
     for note in notes:
         say(note)
     raise typer.Exit(1 if seen.alerts or alerts else 0)
@@ -57,10 +63,47 @@ def _render(seen: protocol.Snapshot, as_json: bool = False) -> None:
         show_json(public(seen))
         return
     lines = [
-        f"GPU {gpu.index}  {gpu.name or 'n/a'}  {gpu.reason or gpu.state}" for gpu in seen.gpus
+        "  ".join([f"GPU {gpu.index}", gpu.name or "n/a", *sensors(gpu), gpu.reason or gpu.state])
+        for gpu in seen.gpus
     ]
     lines += [describe(each, seen) for each in seen.leases + seen.queue]
     show("\n".join(lines + [f"Alert: {alert}" for alert in seen.alerts]))
+
+
+def sensors(gpu: protocol.GpuView) -> list[str]:
+    readings = ((gpu.temperature_celsius, "C"), (gpu.power_watts, "W"))
+    return ["n/a" if value is None else f"{value:.0f} {unit}" for value, unit in readings]
+
+
+@host.command()
+def usage(
+    since: Annotated[str, typer.Option(metavar="LENGTH", help="How far to look back.")] = "30d",
+    as_json: AsJson = False,
+) -> None:
+    """Show the GPU hours that each user has held and really used, and the time spent waiting."""
+    seconds = seconds_of(since) or 0
+    users = client.ask(protocol.Usage(seconds)).usage
+    if as_json:
+        return show_json({"since": time.time() - seconds, "users": users})
+    most = max((each.held_gpu_hours for each in users), default=0) or 1
+    lines = [f"{'USER':16} {'LEASES':>7} {'HELD, H':>9} {'USED, H':>9} {'WAITED, H':>9}"]
+    for each in users:
+        hours = (each.held_gpu_hours, each.used_gpu_hours, each.waited_hours)
+        held, used = (round(_CHART_WIDTH * (n or 0) / most) for n in hours[:2])
+        figures = " ".join(f"{'n/a':>9}" if n is None else f"{n:9.1f}" for n in hours)
+        lines.append(f"{each.user:16} {each.leases:7} {figures}  {'#' * used}{'.' * (held - used)}")
+    lines.append("In the chart, # is used, and . is only held.")
+    if (unrecorded := sum(each.unrecorded_gpu_hours for each in users)) >= 0.05:
+        lines.append(f"Of the hours held, {unrecorded:.1f} have no record of their use.")
+    show("\n".join(lines) if users else "No GPU was leased in that time.")
+
+
+@host.command()
+def metrics() -> None:
+    """Print the host's state in Prometheus's text format."""
+    from outboard.leases.metrics import text_of
+
+    show(text_of(client.ask(protocol.Look(is_fresh=True))).rstrip())
 
 
 def public(seen: protocol.Snapshot) -> dict[str, object]:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup
 
+from outboard.cli.helping import polish
 from outboard.cli.output import say
 from outboard.errors import OutboardError
 
@@ -63,7 +64,7 @@ def _load(name: str, arguments: Sequence[str] = ()) -> typer.Typer:
     """Import a command. `lease` is a group when its first argument names one of its own."""
     module = importlib.import_module(f"outboard.cli.{name.partition('-')[0]}")
     command = getattr(module, name.replace("-", "_"))
-    if name == "lease" and arguments and arguments[0] in ("list", "release", "renew"):
+    if name == "lease" and arguments and arguments[0] in module.SUBCOMMANDS:
         command = module.leases
     app = typer.Typer(**_PLAIN)
     if isinstance(command, typer.Typer):
@@ -75,7 +76,7 @@ def _load(name: str, arguments: Sequence[str] = ()) -> typer.Typer:
 
 
 def load_command(name: str, arguments: Sequence[str] = ()) -> Any:
-    return typer.main.get_group(_load(name, arguments)).commands[name]
+    return polish(typer.main.get_group(_load(name, arguments)).commands[name], name)
 
 
 class _LazyGroup(TyperGroup):
@@ -87,9 +88,9 @@ class _LazyGroup(TyperGroup):
         return super().resolve_command(ctx, args)
 
 
-def _start(app: typer.Typer, name: str) -> None:
+def _start(command: Any, name: str) -> None:
     try:
-        app(prog_name=name)
+        command(prog_name=name)
     except OutboardError as error:
         say(str(error))
         sys.exit(1)
@@ -99,12 +100,12 @@ def main() -> None:
     app = typer.Typer(cls=_LazyGroup, no_args_is_help=True, callback=outboard, **_PLAIN)
     for name, summary in COMMANDS.items():
         app.command(name, help=summary)(lambda: None)
-    _start(app, "outboard")
+    _start(polish(typer.main.get_command(app)), "outboard")
 
 
 def opserver() -> None:
-    _start(_load("serve"), "rgpu-opserver")
+    _start(polish(typer.main.get_command(_load("serve")), "serve"), "rgpu-opserver")
 
 
 def rgpu_run() -> None:
-    _start(_load("run"), "rgpu-run")
+    _start(polish(typer.main.get_command(_load("run")), "run"), "rgpu-run")

@@ -100,6 +100,13 @@ def run(
     wait: Annotated[
         bool, typer.Option("--wait", help="With --host: queue for a lease, if no GPU is free.")
     ] = False,
+    gpu_memory: Annotated[
+        str | None,
+        typer.Option(metavar="SIZE", help="With --host: lease this much of a GPU, such as 10G."),
+    ] = None,
+    mig: Annotated[
+        str | None, typer.Option(metavar="PROFILE", help="With --host: lease one MIG instance.")
+    ] = None,
     scheduler: Annotated[
         str | None,
         typer.Option(metavar="slurm|pbs", help="With --host: get the GPUs by a batch job there."),
@@ -140,13 +147,15 @@ def run(
         index_url,
         timeout,
         wait or None,
+        gpu_memory,
+        mig,
     )
     scheduler = scheduler and scheduler.strip().lower()
     for_job = (site_name, nodes, time, account, queue_name, ram, cpus, gpu_type, qos, requeue)
     mistakes = {
         "--scheduler is slurm or pbs.": scheduler not in (None, "slurm", "pbs"),
-        "--scheduler goes with --host, and not with --shim, --wait or --remote-port.": scheduler
-        and (host is None or shim or wait or remote_port is not None),
+        "--scheduler goes with --host, and not with --shim, --remote-port or a lease.": scheduler
+        and (host is None or shim or wait or gpu_memory or mig or remote_port is not None),
         "a job's options go with --scheduler slurm or pbs, which submits it.": not scheduler
         and (directives or modules or any(each is not None for each in for_job)),
         "several nodes go with --on-host: a device is on one.": (nodes or 1) > 1 and not on_host,
@@ -188,6 +197,11 @@ def run(
     if host is not None:
         how = ssh_port, identity, tuple(ssh_options or ()), timeout, device, remote_port
         named = {"ssh_config": ssh_config, "imports": tuple(imports or ())}
+        if gpu_memory or mig:
+            from outboard.cli.lease import part_of
+
+            part_of(gpu_memory, mig)
+            named |= {"gpu_memory": gpu_memory or "", "mig": mig or ""}
         source = target_of(host, *how, remote_python, index_url, gpus=gpus or 1, wait=wait, **named)
     elif not local:
         with as_usage_error():

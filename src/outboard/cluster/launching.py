@@ -19,6 +19,7 @@ from outboard.cluster import steps
 from outboard.cluster.rendezvous import master
 from outboard.errors import BadSetting, SchedulerFailed
 from outboard.gpus import allocation, survey
+from outboard.leases.withheld import withheld
 from outboard.process import children
 from outboard.schedulers import allocations, sites
 
@@ -65,16 +66,22 @@ def plan(
     held = steps.held_by(job, nodes, variables) if job.scheduler == "slurm" else None
     is_alone = nodes == 1 and not is_away
     gpus = held.gpus if held and held.gpus and not is_alone else []
-    gpus = gpus or [_count_gpus(variables, is_away)] * nodes
+    notes: list[str] = []
+    unleased = _avoiding_leases(variables, notes) if not job.scheduler else {}
+    gpus = gpus or [_count_gpus({**variables, **unleased}, is_away)] * nodes
     ranks = [per_node or count or max(job.tasks // max(len(job.hosts), 1), 1) for count in gpus]
     if 0 < min(gpus) < (per_node or 0):
         raise BadSetting(
             f"That is {per_node} ranks on a node, but only {min(gpus)} GPU(s) are visible.",
             "Lower --gpus-per-node.",
         )
-    notes = [] if any(gpus) or is_away else ["No GPU is visible here, so the ranks run on the CPU."]
+    notes += (
+        [] if any(gpus) or is_away else ["No GPU is visible here, so the ranks run on the CPU."]
+    )
     if is_alone and not (held and steps.is_batch_script(variables)):
-        return Launch(_torchrun(program, ranks[0]), {}, notes, has_torchrun=True, is_local=True)
+        return Launch(
+            _torchrun(program, ranks[0]), unleased, notes, has_torchrun=True, is_local=True
+        )
     if is_alone and held:  # Slurm's signals go to a job's steps, so it must have one.
         start = steps.srun(held, [1], variables, notes)
         return Launch([*start, *_rank(_torchrun(program, ranks[0]), True)], {}, notes, True)
@@ -108,6 +115,20 @@ def _count_gpus(variables: Mapping[str, str], is_away: bool) -> int:
             return int(found[1])
     mask = variables.get(allocation.MASK)
     return 0 if is_away else len(allocation.named_by(mask, survey.read().gpus))
+
+
+def _avoiding_leases(variables: Mapping[str, str], notes: list[str]) -> dict[str, str]:
+    """Return the mask that leaves out leased and drained GPUs, if any would be used."""
+    if not (taken := withheld(notes.append)):
+        return {}
+    shown = allocation.named_by(variables.get(allocation.MASK), survey.read().gpus)
+    passed = [f"GPU {gpu.index} is {taken[gpu.uuid]}." for gpu in shown if gpu.uuid in taken]
+    if passed and len(passed) == len(shown):
+        raise BadSetting(
+            " ".join(passed), "Queue with `outboard lease --wait -- outboard launch …`."
+        )
+    notes += passed
+    return allocation.variables_for([g for g in shown if g.uuid not in taken]) if passed else {}
 
 
 def _torchrun(program: Sequence[str], ranks: int) -> list[str]:

@@ -6,6 +6,7 @@ from outboard.errors import CannotServe
 from outboard.explain.causes import CAUSES
 from outboard.explain.explanations import explain_text
 from outboard.gpus import allocation, survey
+from outboard.leases.withheld import withheld
 
 _HOLDERS_SECONDS = 2
 _SHOWN_HOLDERS = 8
@@ -15,9 +16,10 @@ _ROOM_STEPS = 4  # GPUs with about the same share free keep their order.
 def working_first() -> tuple[dict[str, str], list[str]]:
     """Return the variables that show the emptiest working GPU first, and a line on each bad one.
 
-    Full GPUs stay, at the end: they may be free later. If NVML cannot tell, torch is left to try.
+    Full GPUs stay, at the end: they may be free later. Leased and drained ones go.
+    If NVML cannot tell, torch is left to try.
     """
-    machine = survey.survey()
+    machine = survey.survey(taken := withheld())
     shown = survey.visible(machine.gpus)
     if not shown or any(gpu.is_mig for gpu in shown):
         return {}, []
@@ -36,7 +38,9 @@ def working_first() -> tuple[dict[str, str], list[str]]:
         raise CannotServe(
             "\n".join([f"No GPU here works. {cause.summary}", *notes]), f"\n{cause.remedies[0]}"
         )
-    kept = [gpu for gpu in shown if gpu.cause in (None, "gpu-held-by-others")]
+    kept = [
+        gpu for gpu in shown if gpu.cause in (None, "gpu-held-by-others") and gpu.uuid not in taken
+    ]
     kept.sort(
         key=lambda gpu: (
             not gpu.works,

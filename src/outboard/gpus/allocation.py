@@ -45,7 +45,7 @@ def named_by(mask: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:
 
 def _holds(gpu: Gpu, instance: str) -> bool:
     """Before driver 470, an instance was named MIG-GPU-<uuid>/<number>/<number>."""
-    is_own = any(uuid.startswith(instance) for uuid in gpu.instances)
+    is_own = any(each.uuid.startswith(instance) for each in gpu.instances)
     return is_own or instance.startswith(f"MIG-{gpu.uuid}/")
 
 

@@ -2,7 +2,9 @@
 
 import json
 import os
+import re
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,7 @@ _MODES = {
     nvml.NVML_COMPUTEMODE_PROHIBITED: "prohibited",
     nvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS: "exclusive",
 }
+_RECENT_SECONDS = 2
 # By number, since older bindings lack their names.
 _RECOVERY_FIELD = 230
 _RECOVERIES = {1: "a reset", 2: "a reboot", 4: "a reset", 6: "a reset", 7: "a reboot"}
@@ -31,10 +34,32 @@ def _ask(query: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-def _instances(gpu: Any) -> list[str]:
-    places = range(_ask(nvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0)
-    handles = (_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, place) for place in places)
-    return [uuid for each in handles if each and (uuid := _ask(nvml.nvmlDeviceGetUUID, each))]
+def _instances(gpu: Any) -> list[dict[str, Any]]:
+    found, slices = [], _ask(nvml.nvmlDeviceGetMaxMigDeviceCount, gpu) or 0
+    handles = (_ask(nvml.nvmlDeviceGetMigDeviceHandleByIndex, gpu, at) for at in range(slices))
+    for each in filter(None, handles):
+        if uuid := _ask(nvml.nvmlDeviceGetUUID, each):
+            name = _ask(nvml.nvmlDeviceGetName, each) or ""
+            profile = re.search(r"MIG ((?:(\d+)c\.)?(\d+)g\.\S+)", name)
+            processes = _ask(nvml.nvmlDeviceGetComputeRunningProcesses, each) or ()
+            found.append(
+                {
+                    "uuid": uuid,
+                    "profile": profile[1].lower() if profile else "unknown",
+                    "share": int(profile[2] or profile[3]) / slices if profile else 1,
+                    "pids": [process.pid for process in processes],
+                }
+            )
+    return found
+
+
+def _utilizations(gpu: Any) -> dict[int, int]:
+    """A process that has run nothing lately has no sample."""
+    since_microseconds = int((time.time() - _RECENT_SECONDS) * 1e6)
+    found: dict[int, int] = {}
+    for sample in _ask(nvml.nvmlDeviceGetProcessUtilization, gpu, since_microseconds) or ():
+        found[sample.pid] = max(found.get(sample.pid, 0), sample.smUtil)
+    return found
 
 
 def _recovery(gpu: Any) -> str | None:
@@ -51,8 +76,9 @@ def _describe(index: int) -> None:
         rates = _ask(nvml.nvmlDeviceGetUtilizationRates, gpu)
         capability = _ask(nvml.nvmlDeviceGetCudaComputeCapability, gpu)
         since_boot = nvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED, nvml.NVML_VOLATILE_ECC
+        busy, milliwatts = _utilizations(gpu), _ask(nvml.nvmlDeviceGetPowerUsage, gpu)
         holders = {
-            process.pid: [process.pid, process.usedGpuMemory, kind]
+            process.pid: [process.pid, process.usedGpuMemory, kind, busy.get(process.pid)]
             for kind, query in (
                 ("graphics", nvml.nvmlDeviceGetGraphicsRunningProcesses),
                 ("compute", nvml.nvmlDeviceGetComputeRunningProcesses),
@@ -71,6 +97,8 @@ def _describe(index: int) -> None:
             mode=_MODES.get(_ask(nvml.nvmlDeviceGetComputeMode, gpu), "default"),
             is_mig=bool((_ask(nvml.nvmlDeviceGetMigMode, gpu) or [0])[0]),
             instances=_instances(gpu),
+            temperature_celsius=_ask(nvml.nvmlDeviceGetTemperature, gpu, nvml.NVML_TEMPERATURE_GPU),
+            power_watts=milliwatts and milliwatts / 1000,
             recovery=_recovery(gpu),
             ecc_errors=_ask(nvml.nvmlDeviceGetTotalEccErrors, gpu, *since_boot),
             holders=list(holders.values()),

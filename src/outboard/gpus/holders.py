@@ -11,7 +11,7 @@ from outboard.gpus.records import Holder
 _SHOWN_WORDS, _SHOWN_CHARS = 2, 60  # Further arguments may be secrets.
 
 
-def identify(pid: int, used_bytes: int | None, kind: str) -> Holder:
+def identify(pid: int, used_bytes: int | None, kind: str, utilization: int | None = None) -> Holder:
     with contextlib.suppress(psutil.Error, OSError, OverflowError):
         process = psutil.Process(pid)
         is_mine = process.uids().real == os.getuid()
@@ -19,10 +19,9 @@ def identify(pid: int, used_bytes: int | None, kind: str) -> Holder:
             words = process.cmdline()[:_SHOWN_WORDS] or [process.name()]
             shown = " ".join(os.path.basename(word.partition("=")[0]) for word in words)
             command = " ".join(shown.encode(errors="replace").decode().split())[:_SHOWN_CHARS]
-            return Holder(
-                pid, used_bytes, kind, process.username(), command, process.create_time(), is_mine
-            )
-    return Holder(pid, used_bytes, kind)
+            who = process.username(), command, process.create_time(), is_mine
+            return Holder(pid, used_bytes, kind, *who, utilization)
+    return Holder(pid, used_bytes, kind, utilization=utilization)
 
 
 def _can_be_a_holder(pid: int) -> bool:

@@ -14,10 +14,20 @@ class Holder(msgspec.Struct, frozen=True):
     command: str | None = None
     started: float | None = None
     is_mine: bool = False
+    utilization: int | None = None  # Percent of the GPU, where the driver tells it for a process.
 
     def __str__(self) -> str:
         who = f"{self.user}: {self.command}" if self.user else "not visible from here"
         return f"process {self.pid} ({who}), {size_text(self.used_bytes)}"
+
+
+class Instance(msgspec.Struct, frozen=True):
+    """A part of a GPU in MIG mode."""
+
+    uuid: str
+    profile: str  # Such as 1g.10gb.
+    share: float  # Of the GPU's compute slices.
+    pids: tuple[int, ...] = ()
 
 
 class Gpu(msgspec.Struct, frozen=True):
@@ -35,7 +45,9 @@ class Gpu(msgspec.Struct, frozen=True):
     holders: tuple[Holder, ...] = ()
     cause: str | None = None  # Why it does not work, as an id and in words.
     problem: str | None = None
-    instances: tuple[str, ...] = ()  # The UUIDs of its MIG instances.
+    instances: tuple[Instance, ...] = ()
+    temperature_celsius: int | None = None
+    power_watts: float | None = None
 
     @property
     def works(self) -> bool:

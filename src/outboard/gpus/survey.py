@@ -1,6 +1,7 @@
 """Read this machine's GPUs, and find which of them work."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import msgspec
 
 from outboard.gpus import allocation, holders
 from outboard.gpus.ask_driver import NO_LIBRARY
-from outboard.gpus.records import Gpu, Machine
+from outboard.gpus.records import Gpu, Instance, Machine
 from outboard.process import children
 from outboard.units import size_text
 
@@ -78,7 +79,8 @@ def _gpu(index: int, answer: dict[str, Any] | None, seconds: float) -> Gpu:
         cause = _NVML_CAUSES.get(answer["error"], "gpu-fell-off-bus")
         return Gpu(index).with_problem(cause, f"NVML says: {answer['text']}")
     answer["holders"] = tuple(holders.identify(*fields) for fields in answer["holders"])
-    answer["instances"], recovery = tuple(answer["instances"]), answer.pop("recovery")
+    answer["instances"] = msgspec.convert(answer["instances"], tuple[Instance, ...])
+    recovery = answer.pop("recovery")
     gpu = Gpu(**answer)
     if gpu.ecc_errors:
         return gpu.with_problem(
@@ -90,13 +92,19 @@ def _gpu(index: int, answer: dict[str, Any] | None, seconds: float) -> Gpu:
 
 
 def survey(
-    min_free_bytes: int = MIN_FREE_BYTES, probe: bool = True, seconds: float = SECONDS
+    withheld: Mapping[str, str],
+    min_free_bytes: int = MIN_FREE_BYTES,
+    probe: bool = True,
+    seconds: float = SECONDS,
 ) -> Machine:
-    """GPUs outside a scheduler's allocation do not count as working, and are not touched."""
+    """GPUs outside a job's allocation, or `withheld` by a lease or a drain, are not touched."""
     machine = read(seconds)
     allowed = allocation.allocated(machine.gpus, os.environ)
     gpus = [
-        _judged(gpu, gpu in allowed, min_free_bytes) if gpu.works else gpu for gpu in machine.gpus
+        _judged(gpu, gpu in allowed, min_free_bytes, withheld.get(gpu.uuid or ""))
+        if gpu.works
+        else gpu
+        for gpu in machine.gpus
     ]
     if probe:
         for gpu in probed([gpu for gpu in gpus if gpu.works], seconds):
@@ -104,7 +112,9 @@ def survey(
     return msgspec.structs.replace(machine, gpus=tuple(gpus))
 
 
-def _judged(gpu: Gpu, is_allocated: bool, min_free_bytes: int) -> Gpu:
+def _judged(gpu: Gpu, is_allocated: bool, min_free_bytes: int, withholding: str | None) -> Gpu:
+    if withholding:
+        return gpu.with_problem("gpu-held-by-others", withholding)
     if not is_allocated:
         return gpu.with_problem("no-visible-gpu", "not allocated to this job")
     if gpu.mode == "prohibited":

@@ -14,7 +14,7 @@ from outboard.leases.policy import Policy, user_name
 from outboard.leases.store import Drained, Lease, Ledger, Store
 from outboard.leases.upkeep import Upkeep
 from outboard.process.table import Processes
-from outboard.units import duration_text
+from outboard.units import duration_text, size_text
 
 SAMPLE_SECONDS = 1.0
 MAX_SAMPLE_AGE_SECONDS = 5.0  # Nothing is granted on an older one.
@@ -40,7 +40,7 @@ class Broker:
         """Nobody could see a warning, or be seen working, while the daemon was down."""
         with self.store.transaction(is_thorough=True) as ledger:
             for lease in ledger.live:
-                lease.idle_at = lease.cpu = None
+                lease.idle_at = lease.cpu = lease.read_at = None
                 if lease.state == "warned":
                     ledger.move(lease, "active")
                 elif lease.state == "granted":
@@ -52,12 +52,13 @@ class Broker:
         )  # Slow, so not in a transaction.
         sampled_at, refusal = self.clock(), ""
         with self.store.transaction() as ledger:
+            ledger.wall = self.wall_clock()
             self._notice_a_boot(ledger)
             host, now = ledger.host, self.clock()
             if sample and (host.sampled_at is None or sampled_at >= host.sampled_at):
-                host.sample, host.sampled_at = sample, sampled_at
+                host.sample, host.sampled_at, host.seen = sample, sampled_at, ledger.wall
             upkeep = Upkeep(ledger, self.policy, self.processes, now, self.wall_clock())
-            is_passive = isinstance(request, protocol.Look) and not sample
+            is_passive = isinstance(request, protocol.Look | protocol.Usage) and not sample
             if not is_passive:
                 upkeep.run()
             about = None
@@ -78,10 +79,12 @@ class Broker:
                 seen = views.snapshot(ledger, caller.uid, now, about)
                 refusal = views.no_gpus(seen, about.note, "Add --wait to queue.")
                 ledger.move(about, "ended", "no GPUs were available")
-            seen = views.snapshot(ledger, caller.uid, now, about)
+            seen = views.snapshot(ledger, caller.uid, now, about, self.policy.is_admin(caller.uid))
+            usage = ledger.usage(request.seconds) if isinstance(request, protocol.Usage) else []
         if refusal:
             raise LeaseRefused(refusal)
-        return msgspec.structs.replace(seen, quota=self.policy.limits_of(caller.uid).max_gpus)
+        quota = self.policy.limits_of(caller.uid).max_gpus
+        return msgspec.structs.replace(seen, quota=quota, usage=usage)
 
     def _needs_sample(self, request: protocol.Request) -> bool:
         if not isinstance(request, protocol.Look):
@@ -97,8 +100,10 @@ class Broker:
         if ledger.host.boot_id != (boot_id := self.processes.boot_id()):
             ledger.host.boot_id, ledger.host.sample = boot_id, Machine()
             ledger.host.sampled_at = ledger.host.sampling_at = None
-            for lease in ledger.live:
+            now, ledger.wall = ledger.wall, ledger.host.seen or ledger.wall
+            for lease in ledger.live:  # They held nothing while the machine was down.
                 ledger.move(lease, "ended", "the machine was restarted")
+            ledger.wall = now
 
     def _perform(self, caller: Caller, request: protocol.Request, upkeep: Upkeep) -> Lease | None:
         ledger = upkeep.ledger
@@ -109,6 +114,8 @@ class Broker:
                 )
             case protocol.Look():
                 return None if request.lease is None else ledger.by_id(request.lease)
+            case protocol.Usage():
+                return None
             case protocol.Drain():
                 self._drain(caller, request, upkeep)
                 return None
@@ -138,19 +145,33 @@ class Broker:
             )
         return seconds or (longest and float(longest))
 
+    def _never(self, uid: int, request: protocol.Acquire, machine: Machine) -> str:
+        """Say why no wait could help."""
+        count, memory = request.count, request.memory_bytes
+        shares = [1.0] * len(machine.gpus)
+        asked = str(count)
+        if request.mig:
+            if memory or count > 1:
+                return "a lease has one MIG instance, with that one's own memory"
+            every = [each for gpu in machine.gpus for each in gpu.instances]
+            shares = [each.share for each in every if each.profile == request.mig]
+            asked = f"a MIG instance {request.mig}"
+        elif memory:
+            sizes = map(granting.capacity_of, machine.gpus)
+            shares = [memory / size for size in sizes if size >= memory]
+            asked = f"{count} with {size_text(memory)}"
+        if count > len(shares):
+            return f"you ask for {asked}, and this host has {len(shares)}"
+        quota = self.policy.limits_of(uid).max_gpus
+        is_over = quota is not None and sum(sorted(shares)[:count]) > quota
+        return f"you ask for {asked}, and your quota is {quota}" if is_over else ""
+
     def _enqueue(self, caller: Caller, request: protocol.Acquire, upkeep: Upkeep) -> Lease:
         ledger, count = upkeep.ledger, request.count
-        quota, total = self.policy.limits_of(caller.uid).max_gpus, len(ledger.host.sample.gpus)
-        if count > total or (quota is not None and count > quota):
-            why = f"this host has {total}" if count > total else f"your quota is {quota}"
+        if why := self._never(caller.uid, request, ledger.host.sample):
             seen = views.snapshot(ledger, caller.uid, upkeep.now, None)
-            raise LeaseRefused(
-                views.no_gpus(
-                    seen,
-                    f"you ask for {count}, and {why}",
-                    "Ask for fewer." if total else "Run `outboard doctor`.",
-                )
-            )
+            advice = "Ask for less." if ledger.host.sample.gpus else "Run `outboard doctor`."
+            raise LeaseRefused(views.no_gpus(seen, why, advice))
         if sum(lease.uid == caller.uid for lease in ledger.live) >= MAX_LEASES_OF_A_USER:
             raise LeaseRefused(
                 f"You have {MAX_LEASES_OF_A_USER} leases running or waiting.", "Let some end."
@@ -159,7 +180,9 @@ class Broker:
         if asker is None:
             raise LeaseRefused(
                 "The daemon cannot see your process.",
-                "Ask from the host itself, not from a container.",
+                "Ask from the host itself, not from a container. If /proc is mounted with hidepid, "
+                "ask the administrator to put that mount's gid= group in the unit's "
+                "SupplementaryGroups=.",
             )
         seconds = self._length(caller.uid, request.seconds)
         lease = Lease(
@@ -172,6 +195,9 @@ class Broker:
             upkeep.wall,
             seconds,
             request.preferred,
+            waits=request.wait,
+            memory_bytes=request.memory_bytes,
+            mig=request.mig,
         )
         ledger.add(lease, request.request_id)
         return lease
@@ -183,6 +209,8 @@ class Broker:
                 f"Process {request.pid} has ended, or is not {user_name(lease.uid)}'s."
             )
         if lease.state == "granted":
+            if process.parent == lease.holder[0] and not request.container:
+                lease.starter = lease.holder
             lease.holder, lease.container = (process.pid, process.start), request.container
             ledger.move(lease, "active")
         elif lease.holder != (process.pid, process.start) or lease.state not in (

@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import secrets
 import socket
 import threading
@@ -14,7 +15,7 @@ from typing import Any
 import msgspec
 
 from outboard import private, settings
-from outboard.errors import HostUnavailable, LeaseRefused
+from outboard.errors import BadSetting, HostUnavailable, LeaseRefused
 from outboard.gpus import allocation, survey
 from outboard.gpus.records import Machine
 from outboard.leases import policy, protocol
@@ -23,6 +24,7 @@ from outboard.leases.daemon import receive
 from outboard.leases.protocol import LeaseView, Reason, Snapshot
 from outboard.leases.store import Store
 from outboard.leases.upkeep import KILL_SECONDS
+from outboard.units import parse_size
 
 RETRY_SECONDS = 5  # For a daemon that is restarting.
 REPLY_SECONDS = 60
@@ -80,6 +82,13 @@ def ask(request: protocol.Request) -> Snapshot:
                     "Ask the administrator to start it: `systemctl start outboard-host`.",
                 ) from None
             time.sleep(0.2)
+    if reply.snapshot is None and re.search(
+        "unknown field|Invalid value '\\w+' - at `\\$.type", reply.refusal
+    ):
+        raise LeaseRefused(
+            "This host's lease daemon is of an earlier release, which cannot do that.",
+            "Ask the administrator to upgrade outboard there, and restart the daemon.",
+        )
     if reply.snapshot is None:
         raise LeaseRefused(reply.refusal)
     return reply.snapshot
@@ -102,9 +111,21 @@ def warn_of(seen: Snapshot, say: Say) -> None:
 
 
 def warning_of(lease: LeaseView) -> str:
-    may_renew = lease.reason != Reason.MAINTENANCE
+    may_renew = lease.reason not in (Reason.MAINTENANCE, Reason.MEMORY)
     renewing = f" To keep it: outboard lease renew {lease.id}" if may_renew else ""
     return f"Warning for lease {lease.id}: {lease.note}.{renewing}"
+
+
+def part_of(memory: str | None, mig: str | None) -> dict[str, Any]:
+    """Return the fields of a request for a part of a GPU, from a user's words."""
+    if memory and mig:
+        raise BadSetting("A MIG instance has its own memory.", "Give --gpu-memory or --mig.")
+    if memory and not 0 < parse_size(memory) <= 1 << 50:
+        raise BadSetting(f"--gpu-memory is {memory[:40]}.", "Give a size such as 10G.")
+    return {
+        "memory_bytes": parse_size(memory) if memory else None,
+        "mig": (mig or "").strip().lower()[:200],
+    }
 
 
 @contextlib.contextmanager

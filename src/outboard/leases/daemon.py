@@ -19,6 +19,7 @@ from outboard.gpus import survey
 from outboard.gpus.records import Machine
 from outboard.leases import policy, protocol
 from outboard.leases.broker import SAMPLE_SECONDS, Broker, Caller
+from outboard.leases.news import News
 from outboard.leases.store import Store
 
 MAX_CONNECTIONS_OF_A_USER = 64
@@ -75,32 +76,32 @@ class Daemon:
             for number in (signal.SIGINT, signal.SIGTERM):
                 signal.signal(number, lambda *_: self._is_stopping.set())
             signal.signal(signal.SIGHUP, lambda *_: self._reload())
+            news = stack.enter_context(contextlib.closing(News(self._broker.store, self._log)))
+            self._warn_of_names()
             threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
             on_ready(str(path))
-            self._keep_time()
+            self._keep_time(news)
 
     def _reload(self) -> None:
         try:
             self._broker.policy = policy.load(self._config)
             self._log(f"Read {self._config} again.")
+            self._warn_of_names()
         except BadSetting as error:
             self._log(f"{error} The earlier settings stay.")
 
-    def _keep_time(self) -> None:
-        logged: set[str] = set()
+    def _keep_time(self, news: News) -> None:
         while not self._is_stopping.is_set():
             try:
                 seen = self._broker.handle(Caller(os.geteuid(), os.getpid()), protocol.Look())
-                news = {
-                    f"Lease {each.id} of {each.user} is {each.state}. {each.note}".strip()
-                    for each in seen.leases
-                } | set(seen.alerts)
+                news.tell(seen, self._broker.policy)
             except OutboardError as error:
-                news = {str(error)}
-            for line in sorted(news - logged):
-                self._log(line)
-            logged = news
+                news.tell_alerts([str(error)])
             time.sleep(SAMPLE_SECONDS)
+
+    def _warn_of_names(self) -> None:
+        for line in self._broker.policy.unknown_names():
+            self._log(f"Warning: {line}")
 
     def _accept(self, listener: socket.socket) -> None:
         while not self._is_stopping.is_set():
@@ -136,9 +137,9 @@ class Daemon:
         try:
             envelope = msgspec.json.decode(data, type=protocol.Envelope)
             if envelope.version != protocol.VERSION:
+                older = "its outboard" if envelope.version > protocol.VERSION else "yours"
                 return protocol.Reply(
-                    refusal=f"The daemon speaks version {protocol.VERSION}. Use the same outboard "
-                    "as it does."
+                    refusal=f"The daemon speaks version {protocol.VERSION}. Upgrade {older}."
                 )
             request = msgspec.json.Decoder(protocol.Request).decode(envelope.request)
             return protocol.Reply(self._broker.handle(caller, request))

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from outboard import settings
 from outboard.errors import WorkspaceFailed
+from outboard.leases.mounts import Mount
 from outboard.leases.policy import user_name
 from outboard.process import children
 
@@ -33,8 +34,10 @@ _REGENERATE = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
 _ADVICE = (
     (
         "unresolvable CDI|could not select device driver|not an absolute path",
-        f"The engine does not know this GPU. Ask the administrator to run {_REGENERATE}. It needs "
-        "podman 4.1 or Docker 25, and a spec of a version that the engine reads.",
+        f"The engine does not know this GPU. Ask the administrator to run {_REGENERATE}. If "
+        "that has been done: podman 4.9 cannot read the newest specs, so add `--feature-flag "
+        "no-additional-gids-for-device-nodes` to it, or upgrade podman. Docker before 28.2 needs "
+        '`"features": {"cdi": true}` in its daemon.json.',
     ),
     (
         r"libcuda|libnvidia|CDI",
@@ -47,6 +50,10 @@ _ADVICE = (
     (
         "Cannot connect to the Docker|permission denied while trying",
         "Install podman, or ask for access to Docker.",
+    ),
+    (
+        "address already in use|port is already allocated",
+        "Choose another number on the host, as with --port 9000:8888.",
     ),
     (r'"?sh"?: executable file not found', "Use an image that has a shell."),
     ("", "Put that right, and try again."),
@@ -125,7 +132,15 @@ class Engine:
         )
         return {name: Container(number, int(pid), tuple(gpus)) for name, number, pid, *gpus in rows}
 
-    def create(self, name: str, image: str, folder: Path, gpus: Sequence[str]) -> None:
+    def create(
+        self,
+        name: str,
+        image: str,
+        folder: Path,
+        gpus: Sequence[str],
+        ports: Sequence[tuple[int, int]],
+        mounts: Sequence[Mount],
+    ) -> None:
         uid, labels = os.getuid(), {"uid": os.getuid(), "workspace": name, "gpus": " ".join(gpus)}
         variables = {
             "NVIDIA_VISIBLE_DEVICES": "void",  # Or an image could ask for them all.
@@ -160,6 +175,11 @@ class Engine:
             *(f"--env={variable}={value}" for variable, value in variables.items()),
             *("--shm-size=16g", "--pids-limit=4096", "--security-opt=no-new-privileges"),
             *(f"--mount=type=bind,src={folder},dst=/workspace", "--workdir=/workspace"),
+            *(f"--publish=127.0.0.1:{outside}:{inside}" for outside, inside in ports),
+            *(
+                f"--mount=type=bind,src={m.source},dst={m.target}{',readonly' * (not m.is_writable)}"
+                for m in mounts
+            ),
             *("--entrypoint=sh", image, "-c", _INIT),
         )
 
@@ -167,7 +187,8 @@ class Engine:
         said = self.run(
             "exec", container.id, "sh", "-c", f"{{ {_LIST_GPUS}; }} 2>&1; true", seconds=60
         )
-        uuids = set(re.findall(r"GPU-[0-9a-f-]{36}", said))
+        kind = "MIG" if any(gpu.startswith("MIG-") for gpu in container.gpus) else "GPU"
+        uuids = set(re.findall(rf"{kind}-[0-9a-f-]{{36}}", said))
         count = len(uuids or re.findall(r"(?m)^/dev/nvidia\d+$", said))
         if count != len(container.gpus) or (uuids and uuids != set(container.gpus)):
             advice = (

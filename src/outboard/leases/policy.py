@@ -4,6 +4,7 @@ import contextlib
 import grp
 import os
 import pwd
+import shlex
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
@@ -40,6 +41,25 @@ class Policy(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     reclaim_idle: Literal["when-wanted", "always", "never"] = "when-wanted"
     users: dict[str, Limits] = {}
     groups: dict[str, Limits] = {}
+    over_memory: Literal["warn", "end"] = "warn"
+    notify: tuple[str, ...] | str = ()
+
+    def __post_init__(self) -> None:
+        if isinstance(self.notify, str):
+            shlex.split(self.notify)
+
+    def unknown_names(self) -> list[str]:
+        """A misspelt name would silently get the defaults."""
+        lookups = ((pwd.getpwnam, "user", (*self.users, *self.admins)),)
+        found = []
+        for look_up, kind, names in (*lookups, (grp.getgrnam, "group", tuple(self.groups))):
+            for name in names:
+                try:
+                    look_up(name)
+                except (KeyError, ValueError):
+                    if kind == "group" or not name.isdecimal():
+                        found.append(f"The policy names the {kind} {name!r}, who does not exist.")
+        return found
 
     def limits_of(self, uid: int) -> Limits:
         """A user's own entry wins, then the most generous of their groups'."""

@@ -15,8 +15,10 @@ Id: TypeAlias = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
 Length: TypeAlias = Annotated[float, msgspec.Meta(gt=0, le=1e9)]
 
 
-class _Request(msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True):
-    pass
+class _Request(
+    msgspec.Struct, frozen=True, tag=True, forbid_unknown_fields=True, omit_defaults=True
+):
+    """With defaults left out, an earlier release's daemon refuses only what it cannot do."""
 
 
 class Acquire(_Request, frozen=True):
@@ -27,6 +29,8 @@ class Acquire(_Request, frozen=True):
     wait: bool = False
     seconds: Length | None = None
     preferred: tuple[Text, ...] = ()
+    memory_bytes: Annotated[int, msgspec.Meta(ge=1, le=1 << 50)] | None = None  # Of each GPU.
+    mig: Text = ""  # The profile of one instance.
 
 
 class Bind(_Request, frozen=True):
@@ -57,7 +61,11 @@ class Look(_Request, frozen=True):
     is_fresh: bool = False  # Otherwise the GPUs' figures may be a second old.
 
 
-Request: TypeAlias = Acquire | Bind | Release | Renew | Drain | Look
+class Usage(_Request, frozen=True):
+    seconds: Length
+
+
+Request: TypeAlias = Acquire | Bind | Release | Renew | Drain | Look | Usage
 
 
 class Envelope(msgspec.Struct, frozen=True):
@@ -73,6 +81,7 @@ class Reason(enum.StrEnum):
     IDLE = "idle"
     RELEASED = "released"
     FINISHED = "finished"
+    MEMORY = "memory"
 
 
 class LeaseView(msgspec.Struct, frozen=True):
@@ -90,19 +99,35 @@ class LeaseView(msgspec.Struct, frozen=True):
     note: str  # Why it waits, is warned, stops or ended.
     place: int | None = None  # In the queue, from 1.
     reason: Reason | None = None
+    gpu_memory_bytes: int | None = None  # Its limit, on each GPU that it shares.
+    mig: str | None = None
+    share: float | None = None  # What it counts for in a quota.
 
 
 class GpuView(msgspec.Struct, frozen=True):
     index: int
     uuid: str | None
     name: str | None
-    state: str  # free, leased, foreign, drained, mig or faulty
+    state: str  # free, leased, shared, foreign, drained, mig or faulty
     reason: str
-    lease: int | None
+    lease: int | None  # The one that holds all of it.
     utilization: int | None
     total_bytes: int | None
     free_bytes: int | None
     holders: list[Holder]
+    leases: list[int] = []  # All that are on it.
+    fault: str | None = None  # A cause's id.
+    temperature_celsius: int | None = None
+    power_watts: float | None = None
+
+
+class UserUsage(msgspec.Struct, frozen=True):
+    user: str
+    leases: int
+    held_gpu_hours: float
+    used_gpu_hours: float | None  # Time, weighted by how busy it kept its GPUs.
+    unrecorded_gpu_hours: float  # Of those held, with no reading of their use.
+    waited_hours: float | None
 
 
 class Snapshot(msgspec.Struct, frozen=True):
@@ -112,6 +137,7 @@ class Snapshot(msgspec.Struct, frozen=True):
     alerts: list[str]
     quota: int | None = None  # The caller's.
     lease: LeaseView | None = None  # The one that the request was about.
+    usage: list[UserUsage] = []
 
 
 class Reply(msgspec.Struct, frozen=True):

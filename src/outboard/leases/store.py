@@ -13,8 +13,9 @@ import msgspec
 from outboard import stored
 from outboard.errors import HostUnavailable
 from outboard.gpus.records import Machine
+from outboard.leases import usage
 from outboard.leases.migrations import MIGRATIONS
-from outboard.leases.protocol import Reason
+from outboard.leases.protocol import Reason, UserUsage
 
 FORMAT_VERSION = len(MIGRATIONS) + 1
 BUSY_SECONDS = 60
@@ -29,10 +30,11 @@ _SCHEMA = (
        request_id TEXT NOT NULL, is_live INTEGER NOT NULL, record TEXT NOT NULL,
        UNIQUE (uid, request_id))""",
     "CREATE INDEX live ON leases (id) WHERE is_live",
-    # Its key keeps a GPU from being in two leases, whatever the code above does.
+    # Its key keeps a GPU or an instance from being in two leases, whatever the code above does.
     "CREATE TABLE holds (gpu TEXT PRIMARY KEY, lease INTEGER NOT NULL REFERENCES leases)",
     "CREATE TABLE events (id INTEGER PRIMARY KEY, at REAL, lease INTEGER, what TEXT)",
     "CREATE TABLE host (id INTEGER PRIMARY KEY, record TEXT NOT NULL)",
+    *usage.SCHEMA,
     f"PRAGMA application_id = {_APPLICATION}",
     f"PRAGMA user_version = {FORMAT_VERSION}",
 )
@@ -61,6 +63,23 @@ class Lease(msgspec.Struct):
     cpu: tuple[float, float] | None = None  # When it was last read, and its seconds then.
     reason: Reason | None = None
     due_at: float | None = None  # The deadline for the bind, the stop or SIGKILL, by state.
+    waits: bool = True  # If not, it is granted at once or never.
+    memory_bytes: int | None = None  # Of each GPU, which it then shares.
+    mig: str = ""  # The profile of the instance that is its one GPU.
+    parent: str = ""  # That instance's GPU.
+    share: float = 0  # The GPUs that it counts for, once it is granted.
+    starter: tuple[int, int] | None = None  # The parent of its program, which adopts orphans.
+    used_bytes: dict[str, int] = {}  # By its own processes, on each GPU.
+    is_computing: bool = True  # Whether they use the CPU.
+    read_at: float | None = None  # When its use was last recorded.
+
+    @property
+    def is_whole(self) -> bool:
+        return not (self.memory_bytes or self.mig)
+
+    @property
+    def cards(self) -> tuple[str, ...]:
+        return (self.parent,) if self.parent else self.gpus
 
 
 class Drained(msgspec.Struct, frozen=True):
@@ -73,12 +92,14 @@ class HostRecord(msgspec.Struct):
     drains: dict[str, Drained] = {}
     sample: Machine = Machine()
     sampled_at: float | None = None
+    seen: float | None = None  # The same time, in seconds since 1970.
     sampling_at: float | None = None  # When someone last set out to take one.
+    turns: dict[int, int] = {}  # By user. Whoever was served last has the highest.
 
 
 class Ledger:
     def __init__(self, connection: sqlite3.Connection) -> None:
-        self._connection = connection
+        self._connection, self.wall = connection, time.time()
         row = connection.execute("SELECT record FROM host").fetchone()
         self._host_before = row and row[0]
         self.host = msgspec.json.decode(row[0], type=HostRecord) if row else HostRecord()
@@ -98,6 +119,9 @@ class Ledger:
             return None
         loaded = (lease for lease in self._leases if lease.id == row[0])
         return next(loaded, None) or msgspec.json.decode(row[1], type=Lease)
+
+    def query(self, text: str, *values: Any) -> list[Any]:
+        return self._connection.execute(text, values).fetchall()
 
     def by_id(self, number: int) -> Lease | None:
         return self._one("id = ?", number)
@@ -123,14 +147,28 @@ class Ledger:
         execute = self._connection.execute
         execute(
             "INSERT INTO events (at, lease, what) VALUES (?, ?, ?)",
-            (time.time(), lease.id, f"{state} {note}".strip()),
+            (self.wall, lease.id, f"{state} {note}".strip()),
         )
-        if state == "granted":
+        if state == "queued":
+            values = lease.id, lease.uid, self.wall
+            execute("INSERT INTO usage (lease, uid, asked) VALUES (?, ?, ?)", values)
+        elif state == "granted":
+            keys = (f"{gpu} {lease.id}" if lease.memory_bytes else gpu for gpu in lease.gpus)
             self._connection.executemany(
-                "INSERT INTO holds VALUES (?, ?)", ((gpu, lease.id) for gpu in lease.gpus)
+                "INSERT INTO holds VALUES (?, ?)", ((key, lease.id) for key in keys)
             )
+            update = "UPDATE usage SET granted = ?, gpus = ? WHERE lease = ?"
+            execute(update, (self.wall, lease.share, lease.id))
         elif state == "ended":
             execute("DELETE FROM holds WHERE lease = ?", (lease.id,))
+            execute("UPDATE usage SET ended = ? WHERE lease = ?", (self.wall, lease.id))
+
+    def note_use(self, lease: Lease, seconds: float, busy_share: float) -> None:
+        update = "UPDATE usage SET watched = watched + ?, busy = busy + ? WHERE lease = ?"
+        self._connection.execute(update, (seconds, seconds * busy_share, lease.id))
+
+    def usage(self, seconds: float) -> list[UserUsage]:
+        return usage.by_user(self._connection, self.wall, seconds)
 
     def save(self) -> None:
         for lease in self._leases:
@@ -182,6 +220,16 @@ class Store:
                 "Move it aside to start afresh. GPUs that are in use then show as used without a "
                 "lease.",
             ) from error
+
+    def last_event(self) -> int:
+        with self.transaction() as ledger:
+            return int(ledger.query("SELECT coalesce(max(id), 0) FROM events")[0][0])
+
+    def events_after(self, number: int) -> list[tuple[int, int, int, str]]:
+        """Return each one's id, its lease, that one's user, and what happened."""
+        columns = "events.id, lease, uid, what FROM events JOIN leases ON leases.id = lease"
+        with self.transaction() as ledger:
+            return ledger.query(f"SELECT {columns} WHERE events.id > ? ORDER BY 1", number)
 
     def _check(self, connection: sqlite3.Connection, is_thorough: bool) -> None:
         version, application, tables = (

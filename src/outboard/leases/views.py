@@ -5,7 +5,7 @@ import time
 import msgspec
 
 from outboard.gpus.records import Gpu
-from outboard.leases.granting import state_of
+from outboard.leases.granting import in_turn, leases_on, state_of, strays_on
 from outboard.leases.policy import user_name
 from outboard.leases.protocol import GpuView, LeaseView, Snapshot
 from outboard.leases.store import Lease, Ledger
@@ -15,18 +15,21 @@ MIN_IDLE_SECONDS = 60  # Less is a pause between two steps.
 _UNKILLABLE_SECONDS = 5
 
 
-def snapshot(ledger: Ledger, uid: int, now: float, about: Lease | None) -> Snapshot:
-    queue = [lease for lease in ledger.live if lease.state == "queued"]
+def snapshot(
+    ledger: Ledger, uid: int, now: float, about: Lease | None, is_admin: bool = False
+) -> Snapshot:
+    queue = in_turn(ledger)
+    places = {lease.id: place for place, lease in enumerate(queue, 1)}
 
     def view(lease: Lease) -> LeaseView:
         is_mine, is_live = lease.uid == uid, lease.state != "ended"
-        ends_at = lease.due_at if lease.state == "warned" else lease.expires_at
+        ends_at = (lease.state == "warned" and lease.due_at) or lease.expires_at
         return LeaseView(
             lease.id,
             user_name(lease.uid),
             is_mine,
             lease.kind,
-            lease.label if is_mine or lease.kind != "command" else "",
+            lease.label if is_mine or is_admin or lease.kind != "command" else "",
             lease.state,
             lease.count,
             list(lease.gpus),
@@ -34,12 +37,15 @@ def snapshot(ledger: Ledger, uid: int, now: float, about: Lease | None) -> Snaps
             None if ends_at is None or not is_live else ends_at - now,
             None if lease.idle_at is None or not is_live else now - lease.idle_at,
             lease.note,
-            queue.index(lease) + 1 if lease in queue else None,
+            places.get(lease.id),
             lease.reason,
+            lease.memory_bytes,
+            lease.mig or None,
+            lease.share or None,
         )
 
     return Snapshot(
-        [_gpu_view(gpu, ledger, uid) for gpu in ledger.host.sample.gpus],
+        [_gpu_view(gpu, ledger, uid, is_admin) for gpu in ledger.host.sample.gpus],
         [view(lease) for lease in ledger.live if lease.state != "queued"],
         list(map(view, queue)),
         _alerts(ledger, now),
@@ -47,7 +53,7 @@ def snapshot(ledger: Ledger, uid: int, now: float, about: Lease | None) -> Snaps
     )
 
 
-def _gpu_view(gpu: Gpu, ledger: Ledger, uid: int) -> GpuView:
+def _gpu_view(gpu: Gpu, ledger: Ledger, uid: int, is_admin: bool) -> GpuView:
     state, reason, lease = state_of(gpu, ledger)
     if lease:
         since = time.strftime("%a %H:%M", time.localtime(lease.since))
@@ -56,9 +62,12 @@ def _gpu_view(gpu: Gpu, ledger: Ledger, uid: int) -> GpuView:
                 None, (reason, f"held by {user_name(lease.uid)} since {since} (lease {lease.id})")
             )
         )
+    every = leases_on(gpu, ledger)
+    if every and not lease:
+        reason += "; held by " + ", ".join(f"{user_name(e.uid)} (lease {e.id})" for e in every)
     holders = [
         msgspec.structs.replace(
-            holder, is_mine=is_mine, command=holder.command if is_mine else None
+            holder, is_mine=is_mine, command=holder.command if is_mine or is_admin else None
         )
         for holder in gpu.holders
         for is_mine in [holder.user == user_name(uid)]
@@ -74,22 +83,28 @@ def _gpu_view(gpu: Gpu, ledger: Ledger, uid: int) -> GpuView:
         gpu.total_bytes,
         gpu.free_bytes,
         holders,
+        [each.id for each in every],
+        _fault_of(gpu),
+        gpu.temperature_celsius,
+        gpu.power_watts,
     )
 
 
+def _fault_of(gpu: Gpu) -> str | None:
+    return None if gpu.cause == "no-visible-gpu" else gpu.cause
+
+
 def _alerts(ledger: Ledger, now: float) -> list[str]:
-    """Say where the GPUs disagree with the leases."""
+    """Say which GPUs have faults, and where they disagree with the leases."""
     sample, alerts = ledger.host.sample, []
     if sample.problem:
         alerts.append(f"The GPUs cannot be read ({sample.cause}). {sample.problem}")
     owners = {pid: lease for lease in ledger.live for pid, _ in lease.members}
     for gpu in sample.gpus:
         state, reason, lease = state_of(gpu, ledger)
-        strays = [
-            h
-            for h in gpu.holders
-            if h.kind == "compute" and (not lease or owners.get(h.pid) is not lease)
-        ]
+        strays = strays_on(gpu, leases_on(gpu, ledger))
+        if _fault_of(gpu):
+            alerts.append(f"GPU {gpu.index} has a {reason} ({gpu.cause}).")
         for holder in strays:
             who = f"process {holder.pid}" + f" of {holder.user}" * bool(holder.user)
             outside = (
@@ -110,7 +125,7 @@ def _alerts(ledger: Ledger, now: float) -> list[str]:
                 f"Lease {lease.id} cannot end: process {pids} survives SIGKILL, or the daemon "
                 "lacks CAP_KILL."
             )
-        if sample.gpus and not set(lease.gpus) <= {gpu.uuid for gpu in sample.gpus}:
+        if sample.gpus and not set(lease.cards) <= {gpu.uuid for gpu in sample.gpus}:
             alerts.append(f"A GPU of lease {lease.id} no longer answers.")
     return alerts
 

@@ -8,8 +8,9 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import filelock
 import msgspec
@@ -24,13 +25,16 @@ from outboard.errors import (
 )
 from outboard.leases import client, protocol, views
 from outboard.leases.engine import STOP_SECONDS, Container, Engine
+from outboard.leases.mounts import Mount, check_path
 from outboard.leases.policy import user_name
 from outboard.process.foreground import run_program
 
 FORMAT = stored.Format(
-    json.loads, 16 << 10, "Delete it, and create the workspace again. Its files stay."
+    json.loads,
+    256 << 10,
+    "Delete it, and create the workspace again. Its files stay.",
+    migrations=[dict],  # Version 2 adds keys, which an earlier release would drop.
 )
-DEFAULT_IMAGE = "docker.io/pytorch/pytorch"
 _SHELL = ["sh", "-c", "command -v bash >/dev/null && exec bash; exec sh"]
 
 
@@ -40,6 +44,11 @@ class Spec(msgspec.Struct, frozen=True):
     num_gpus: int
     folder: str
     has_snapshot: bool = False  # Whether an image keeps what an earlier container had installed.
+    ports: tuple[tuple[int, int], ...] = ()
+    mounts: tuple[Mount, ...] = ()
+    memory_bytes: int | None = None
+    mig: str = ""
+    is_stale: bool = False  # Whether its container has other ports or mounts.
 
 
 class Listed(msgspec.Struct, frozen=True):
@@ -135,8 +144,21 @@ class Workspace:
     def container(self) -> Container | None:
         return self.engine.containers().get(self.name)
 
-    def create(self, num_gpus: int | None, image: str | None, folder: Path | None) -> None:
-        num_gpus, image = 1 if num_gpus is None else num_gpus, image or DEFAULT_IMAGE
+    def change(self, changes: Mapping[str, Any]) -> None:
+        """These are fields of its spec. They hold from its next start."""
+        spec = self.spec()
+        if (changed := msgspec.structs.replace(spec, **changes)) == spec:
+            return
+        if (found := self.container()) and found.pid:
+            raise WorkspaceFailed(
+                f"{self.name} is running, and its ports, mounts and share are fixed meanwhile.",
+                f"Save your work, and run `outboard workspace stop {self.name}` first.",
+            )
+        is_stale = spec.is_stale or (spec.ports, spec.mounts) != (changed.ports, changed.mounts)
+        self._save(msgspec.structs.replace(changed, is_stale=is_stale))
+
+    def create(self, num_gpus: int | None, image: str, folder: Path | None) -> None:
+        num_gpus = 1 if num_gpus is None else num_gpus
         folder = (folder or Path.home() / "workspace" / self.name).absolute()
         if self.exists:
             raise WorkspaceFailed(
@@ -145,13 +167,10 @@ class Workspace:
             )
         if not re.fullmatch(r"[A-Za-z0-9][\w./:@-]{0,254}", image, re.ASCII):
             raise BadSetting(
-                f"{image[:80]!r} is not the name of an image.", f"Give one such as {DEFAULT_IMAGE}."
+                f"{image[:80]!r} is not the name of an image.",
+                "Give one such as docker.io/library/python:3.12.",
             )
-        if re.search('[,"]', str(folder)) or not str(folder).isprintable():
-            raise BadSetting(
-                f"An engine cannot mount {str(folder)!r}.",
-                "Give --folder a path with no comma, quote or control code.",
-            )
+        check_path(str(folder), "--folder")
         if not self.engine.has_image(image):
             self._say(f"Pulling {image}.")
             self.engine.pull(image)
@@ -168,7 +187,9 @@ class Workspace:
         self,
         num_gpus: int | None,
         image: str | None,
+        default_image: Callable[[], str],
         folder: Path | None,
+        changes: Mapping[str, Any],
         wait: bool,
         seconds: float | None,
     ) -> Container:
@@ -179,8 +200,9 @@ class Workspace:
             or image not in (None, self.spec().image)
             or (folder and str(folder.absolute()) != self.spec().folder)
         ):
-            self.create(num_gpus, image, folder)  # This refuses to change one that exists.
+            self.create(num_gpus, image or default_image(), folder)  # It refuses one that exists.
         try:
+            self.change(changes)
             return self.start(num_gpus, wait, seconds)
         except BaseException:
             with contextlib.suppress(OutboardError):
@@ -188,10 +210,16 @@ class Workspace:
                     self.retire()
             raise
 
-    def enter(self, container: Container, command: list[str]) -> int:
+    def enter(self, container: Container, command: list[str], as_root: bool = False) -> int:
         """Run a command in the container, or else a shell. Return its exit code."""
         flags = "-it" if sys.stdin.isatty() and sys.stdout.isatty() else "-i"
-        entering = [self.engine.program, "exec", flags, container.id, *(command or _SHELL)]
+        if as_root and os.getuid() and self.engine.is_rootful_docker:
+            raise WorkspaceFailed(
+                "Under this Docker, root in a workspace is the host's root.",
+                "Use rootless podman, or an image that has what you need.",
+            )
+        user = ["--user=0:0"] * as_root
+        entering = [self.engine.program, "exec", flags, *user, container.id, *(command or _SHELL)]
         lease = lease_of(self.name, client.ask(protocol.Look())) if container.gpus else None
         if lease is None:
             return run_program(entering, {}, self._say)
@@ -209,6 +237,7 @@ class Workspace:
                 return found
             self._make_way(found, count, wait, seen)
         how = {"kind": "workspace", "label": self.name, "wait": wait, "seconds": seconds}
+        how |= {"memory_bytes": spec.memory_bytes, "mig": spec.mig}
         with contextlib.ExitStack() as stack:
             lease = None
             if count:
@@ -254,11 +283,11 @@ class Workspace:
 
     def _start_on(self, lease: protocol.LeaseView | None, old: Container | None) -> Container:
         gpus, spec = lease.gpus if lease else [], self.spec()
-        is_new = old is None or set(old.gpus) != set(gpus)
+        is_new = old is None or set(old.gpus) != set(gpus) or spec.is_stale
         if old and is_new:
             self._say(
-                "The workspace has other GPUs now, so it moves to a new container, with all that "
-                "is installed."
+                "The workspace has other GPUs, ports or mounts now, so it moves to a new container, "
+                "with all that is installed."
             )
             self.engine.run("commit", old.id, self._snapshot, seconds=math.inf)
             spec = self._save(msgspec.structs.replace(spec, has_snapshot=True))
@@ -270,7 +299,10 @@ class Workspace:
                     self._snapshot if spec.has_snapshot else spec.image,
                     Path(spec.folder),
                     gpus,
+                    spec.ports,
+                    spec.mounts,
                 )
+                self._save(msgspec.structs.replace(spec, is_stale=False))
             self.engine.run("start", f"outboard-{os.getuid()}-{self.name}")
             found = self.container()
             if not found or not found.pid:

@@ -52,8 +52,14 @@ class Processes:
         )
 
     def is_in(self, process: Process, container: str) -> bool:
+        """A rootless engine has no cgroups of version 1. A container's own files still name it."""
         with contextlib.suppress(OSError):
-            return container in Path(f"/proc/{process.pid}/cgroup").read_text()
+            if container.encode() in Path(f"/proc/{process.pid}/cgroup").read_bytes():
+                return True
+            mounts = map(
+                bytes.split, Path(f"/proc/{process.pid}/mountinfo").read_bytes().splitlines()
+            )
+            return any(m[4] == b"/etc/hostname" and container.encode() in m[3] for m in mounts)
         return False
 
     def send(self, process: Process, number: signal.Signals) -> None:

@@ -66,6 +66,16 @@ def choose_build(
     raise CannotDeploy(cause, step)
 
 
+def image_for(version: str, driver: str, capabilities: Sequence[int], machine: str) -> str:
+    """Return PyTorch's own container image for these GPUs, of this torch if that can be."""
+    wanted = min("{}.{}".format(*Version(version).release), RELEASES[-1], key=Version)
+    release = release_for(wanted, driver, capabilities, machine)
+    if machine != "x86_64" or not release:
+        raise CannotDeploy("PyTorch has no image for this host.", "Name one with --image.")
+    tag = choose_build(release, driver, capabilities, machine).tag
+    return f"docker.io/pytorch/pytorch:{release}.0-cuda{tag[2:-1]}.{tag[-1]}-cudnn9-runtime"
+
+
 def release_for(wanted: str, driver: str, capabilities: Sequence[int], machine: str) -> str | None:
     """Return the wanted release if the host can run it, or else the newest that it can."""
     releases = (wanted, *reversed(RELEASES))

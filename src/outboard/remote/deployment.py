@@ -122,7 +122,7 @@ def ensure_server(
     if found.has_unsorted_uploads:
         _delete_unsorted_uploads(login, say)
     is_settled = _choices_of(target).items() <= found.choices.items()
-    if target.gpus and (target.wait or login.ask("uses_leases")):
+    if target.gpus and (target.asks_for_lease or login.ask("uses_leases")):
         return _start_leased(login, target, is_settled, say), False
     server = _fitting(found, name, target)
     if server and is_settled and not (force or restart) and login.ask("hold", name):
@@ -246,7 +246,7 @@ def _start_leased(login: Login, target: Target, is_settled: bool, say: Say) -> S
     name = secrets.token_hex(8)
     with locked(login, say):  # Not while it waits in the queue.
         record, arguments, paths = _prepare(login, target, say)
-        lease = [str(target.gpus), str(int(target.wait)), f"from {socket.gethostname()}"]
+        lease = target.lease_words(f"from {socket.gethostname()}")
         arguments += [] if target.is_for_shim else [f"--devices={target.gpus}"]
         record |= {"name": name, "is_leased": True, "port": record["port"] and 0}
         login.ask("start", record, arguments, paths, lease)

@@ -18,6 +18,7 @@ from outboard.wire.handshake import release_of
 
 # The environment, and the downloads while pip unpacks them.
 CUDA_BYTES, CPU_BYTES, PACKAGES_BYTES = 9_000_000_000, 2_000_000_000, 200_000_000
+_SCHEDULER_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ def prepare(
     names = ["torch", *ours.requirements]
     found = inspect_named(login, target, names)
     if target.device != "cpu" and not (facts["driver"] or node_facts):
-        check_not_a_login_node(target, facts)
+        check_not_a_login_node(login, target, facts)
         raise CannotDeploy(
             no_driver(target, facts),
             "\nCheck `nvidia-smi` there: a cluster's login node often has no GPU. To test without "
@@ -120,8 +121,12 @@ def no_driver(target: Target, facts: Any) -> str:
     return f"{target.host} has no working NVIDIA driver.{said}"
 
 
-def check_not_a_login_node(target: Target, facts: Any) -> None:
-    for scheduler in facts["schedulers"][:1]:
+def check_not_a_login_node(login: Login, target: Target, facts: Any) -> None:
+    """A scheduler's commands may be installed where there is no cluster."""
+    for scheduler in facts["schedulers"]:
+        question = ["sinfo", "--noheader"] if scheduler == "slurm" else ["qstat", "-Q"]
+        if login.ask("ask_scheduler", question, _SCHEDULER_SECONDS)[0] != 0:
+            continue
         typed = sys.argv[2:] if sys.argv[1:2] == ["run"] else ["--host", target.host, "SCRIPT"]
         command = shlex.join(["outboard", "run", "--scheduler", scheduler, *typed])
         raise CannotDeploy(

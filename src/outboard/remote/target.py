@@ -33,6 +33,8 @@ class Target:
     gpus: int = 0
     wait: bool = False
     is_for_shim: bool = False
+    gpu_memory: str = ""  # These two are as `outboard lease` takes them.
+    mig: str = ""
 
     def __post_init__(self) -> None:
         host = self.host
@@ -52,6 +54,14 @@ class Target:
                 )
         if self.timeout_seconds is not None and not 0 < self.timeout_seconds <= 1e6:
             raise BadSetting(f"The timeout is {self.timeout_seconds}.", "Give seconds, above 0.")
+
+    @property
+    def asks_for_lease(self) -> bool:
+        """Whether it takes one even on a host that has never used them."""
+        return bool(self.wait or self.gpu_memory or self.mig)
+
+    def lease_words(self, label: str) -> list[str]:
+        return [str(self.gpus), str(int(self.wait)), label, self.gpu_memory, self.mig]
 
     def timeout_or(self, default_seconds: float) -> float:
         return self.timeout_seconds or default_seconds

@@ -108,14 +108,14 @@ class Start:
         asked, say = login.target, self._say
         target = deployment.completed(asked, deployment.survey(login).choices)
         jobs = self._jobs(login, target)
-        is_leased = not jobs and (target.wait or login.ask("uses_leases"))
+        is_leased = not jobs and (target.asks_for_lease or login.ask("uses_leases"))
         if jobs:
             facts = jobs.node_facts(needs_build=not target.remote_python)
         elif (
             not (facts := login.ask("facts", target.device != "cpu"))["driver"]
             and target.device != "cpu"
         ):
-            check_not_a_login_node(target, facts)
+            check_not_a_login_node(login, target, facts)
             say(f"Warning: {no_driver(target, facts)} The program gets no GPU.")
         found = packages.Packages("")
         if target.remote_python:
@@ -132,8 +132,7 @@ class Start:
         is_imported = uses_outboard or "rgpu" in words or "outboard" in words
         is_wrapped = bool(is_leased or jobs)
         paths, outboard = self._outboard(login, target, facts, python, is_imported, is_wrapped)
-        request = [str(target.gpus), str(int(target.wait))]
-        request.append(f"{self.record.program} from {socket.gethostname()}")
+        request = target.lease_words(f"{self.record.program} from {socket.gethostname()}")
         lease = [*outboard, "lease-run", "--", *request] if is_leased else []
         commands = found.commands | {"outboard": _OUTBOARD}
         scripts = {f"bin/{k}": packages.script_for(python.path, v) for k, v in commands.items()}

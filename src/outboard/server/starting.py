@@ -21,6 +21,7 @@ from outboard.server.options import Options
 from outboard.units import parse_seconds
 
 MAX_SESSIONS = 64
+_CONTEXT_BYTES = 600 << 20  # Of a lease's memory, for CUDA's context, which no allocator counts.
 
 
 def open_device(
@@ -44,7 +45,11 @@ def open_device(
 
     gc.freeze()
     gc.enable()
-    return Options(device, probe.probe(device, count), grace_seconds, memory_fraction)
+    facts = probe.probe(device, count)
+    if leased := settings.GPU_MEMORY.read():
+        usable = leased - (facts.type == "cuda") * min(_CONTEXT_BYTES, leased // 2)
+        memory_fraction = min(memory_fraction or 1, *(usable / g.total_bytes for g in facts.gpus))
+    return Options(device, facts, grace_seconds, memory_fraction)
 
 
 def open_any_device(

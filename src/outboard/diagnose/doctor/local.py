@@ -9,6 +9,7 @@ from outboard.diagnose.doctor.checks import Check, failed, passed, skipped, warn
 from outboard.diagnose.doctor.system import check_system
 from outboard.gpus import allocation, survey
 from outboard.gpus.records import Gpu, Machine
+from outboard.leases.withheld import withheld
 from outboard.units import size_text
 
 FRAMEWORK_SECONDS = 120.0  # The first import from a network disk is slow.
@@ -38,7 +39,7 @@ def check_machine(
         )
         yield torch_check
         return
-    machine = survey.survey(seconds=driver_seconds)
+    machine = survey.survey(withheld(), seconds=driver_seconds)
     usable: list[Gpu] = []
     if machine.cause:
         yield failed("driver", machine.cause, machine.problem or "")

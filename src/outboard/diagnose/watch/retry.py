@@ -8,6 +8,7 @@ from outboard.explain.explanations import Explanation, of_cause, placed
 from outboard.explain.memory import LARGE_SHARE
 from outboard.gpus import allocation, survey
 from outboard.gpus.records import Gpu
+from outboard.leases.withheld import withheld
 
 MAX_RETRIES = 3
 
@@ -53,7 +54,7 @@ def choose(
     needed_bytes = (
         diagnosis.memory.own_bytes + diagnosis.memory.asked_bytes if diagnosis.memory else 0
     )
-    machine = survey.survey(max(needed_bytes, survey.MIN_FREE_BYTES))
+    machine = survey.survey(withheld(), max(needed_bytes, survey.MIN_FREE_BYTES))
     used = gpus_used(machine.gpus, variables, ranks)
     # Blame the job's GPUs that now fail a check. If all pass, blame all.
     failed.update(gpu.index for gpu in [gpu for gpu in used if not gpu.works] or used)

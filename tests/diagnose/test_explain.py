@@ -143,6 +143,14 @@ def test_the_numbers_decide_the_kind_of_out_of_memory(
     assert told.memory.kind == kind and first_remedy in told.remedies[0]
 
 
+@pytest.mark.parametrize(
+    ("words", "cause"), [("已杀死", "host-oom-kill"), ("段错误 (核心已转储)", "native-crash")]
+)
+def test_a_shell_may_report_a_death_in_its_own_language(words, cause):
+    assert explain_text(f"{STEP}{words}\n").cause == cause
+    assert explain_text(f"{words}\n{STEP}").cause is None
+
+
 def test_in_a_folder_the_earliest_failure_wins_and_programs_are_not_read(tmp_path):
     for rank, second, words in [(2, 9, "Too many open files"), (10, 5, "No space left on device")]:
         (tmp_path / f"rank{rank}.log").write_text(

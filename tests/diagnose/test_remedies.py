@@ -130,7 +130,7 @@ def test_a_loss_that_stays_nan_is_quoted_where_it_began():
 @pytest.mark.parametrize(
     ("log", "line"),
     [
-        (raised("RuntimeError: CUDA error: invalid resource handle"), 4),
+        (raised("RuntimeError: CUDA error: invalid pitch argument"), 4),
         (raised("RuntimeError: the kernel gave up", "site-packages/fast/ops.py"), 6),
         (raised("KeyError: 'arch'", "site-packages/fast/ops.py"), 6),
         (raised("ModuleNotFoundError: No module named 'fast'"), 4),

@@ -32,7 +32,7 @@ _SECOND_HAND = re.compile(
     r"|TimeoutExpired|BrokenProcessPool|WorkerCrashed|UncompletedJob|Worker\w*(Failed|Error)"
     r"|WorkerProc|[Ss]erver process|is killed by signal"
 )
-_NEW_MESSAGE = re.compile(
+NEW_MESSAGE = re.compile(
     r"Traceback|==> |\[?[EWI]\d{0,4} |srun|slurmstepd|=>> PBS|Killed|Segmentation|Exception ignored"
     r"|\[?(ERROR|WARNING)[]:]|\[launch\.py|\S+: line \d|mpirun|-{20}|.*(NCCL INFO|sigkill_handler)"
 )
@@ -110,7 +110,6 @@ class Stretch:
         can_pass = rule.cause.is_survivable or (is_warning and cause.id == "collective-timeout")
         # After torch's own warning a job does go on, but on the CPU.
         is_tentative = can_pass and not is_raised and "CUDA initialization" not in message
-        (before, after), at = _AROUND_BYTES, lines.offset_of(index)
         return Evidence(
             cause,
             weight,
@@ -119,8 +118,17 @@ class Stretch:
             figures,
             is_tentative=is_tentative,
             undone_by=rule.sign.undone_by,
-            surroundings=lines.squeezed[max(at - before, 0) : at + after + len(text)],
+            surroundings=self._surroundings(index, text),
         )
+
+    def of_cause(self, cause: Cause, weight: Weight, index: int) -> Evidence:
+        text = self._lines.body(index)
+        place = self._place(index, text)
+        return Evidence(cause, weight, *place, surroundings=self._surroundings(index, text))
+
+    def _surroundings(self, index: int, text: str) -> bytes:
+        (before, after), at = _AROUND_BYTES, self._lines.offset_of(index)
+        return self._lines.squeezed[max(at - before, 0) : at + after + len(text)]
 
     def _exceptions(self, rules: list[signs.Rule]) -> Iterator[Evidence]:
         for index in itertools.islice(self._exception_lines(), _MAX_EXCEPTIONS):
@@ -169,4 +177,4 @@ class Stretch:
     def _continues(self, index: int, rank: int | None) -> bool:
         """Whether this line can be more of the exception's message."""
         lines, body = self._lines, self._lines.body(index)
-        return lines.rank(index) == rank and not _NEW_MESSAGE.match(body)
+        return lines.rank(index) == rank and not NEW_MESSAGE.match(body)

@@ -9,7 +9,7 @@ from outboard.explain import logs, remedies, unrecognised
 from outboard.explain.causes import CAUSES
 from outboard.explain.evidence import Evidence
 from outboard.explain.memory import Figures, advise
-from outboard.explain.precedence import first_failure
+from outboard.explain.precedence import first_failure, with_kinds
 from outboard.explain.scanner import Findings, Scanner
 
 MAX_QUOTED_CHARS = 600
@@ -69,7 +69,7 @@ def placed(diagnosis: Explanation, like: Explanation) -> Explanation:
 
 
 def conclude(findings: Findings) -> Explanation:
-    found = first_failure(findings.all()) or findings.first_error
+    found = with_kinds(first_failure(findings.all()), findings.by_kind) or findings.first_error
     if found is None:
         summary = "No known cause of failure is in this log. If the job did fail, "
         return Explanation(None, summary + unrecognised.WHOLE_LOG)

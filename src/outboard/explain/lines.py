@@ -19,10 +19,11 @@ _PREFIXES = (
     rb"\[\d{1,5}\] ",  # MPICH
     rb" {0,4}\d{1,5}: ",  # srun
     rb"(?:[a-z][a-z.-]{0,30}+\d[\w.-]{0,60}+(?: \d{1,5})?|\d+\.\d+\.\d+\.\d+): ",  # PALS, pdsh
-    rb"\((?:\w[\w.]* (?:rank=\d+ )?)?pid=\d+[^)\n]{0,80}\) ?",  # Ray, vLLM
+    rb"\((?:\w[\w.]* (?:rank=\d+ |[A-Z]{2}\d+ )?)?pid=\d+[^)\n]{0,80}\) ?",  # Ray, vLLM
     rb"(?:ERROR|WARNING|INFO) \d\d-\d\d [\d:]{8} \[?[\w./]{1,60}:\d+\] ",  # vLLM
     rb"[a-z][\w.-]{1,60}+(?<=\d) ++\| ",  # Docker Compose
     rb"\[[\d-]{10} [\d:]{8}(?: [A-Z]{2}\d{1,5}){1,4}\] ",  # SGLang
+    rb"(?:[A-Z][a-z]{2} [ \d]\d [\d:]{8} [\w.-]{1,60} )[\w.-]{1,30}\[\d{1,8}\]: ",  # journald
     rb"\w{8} \[rank=\d+\] \|\| ",  # Determined
     rb"- [\w.]{1,60} - (?:ERROR|CRITICAL) - ",  # After the time, in the logging cookbook's format.
     rb"\[?\d{4}[-/]\d\d[-/]\d\d[T ]\d\d:\d\d:\d\d[.,\d]{0,10}(?:Z|[+-]\d\d:?\d\d)?\]?:? ?",

@@ -31,6 +31,20 @@ def first_failure(found: list[Evidence]) -> Evidence | None:
     return _earliest(culprits, found) if culprits else best
 
 
+def with_kinds(found: Evidence | None, by_kind: list[Evidence]) -> Evidence | None:
+    """An error's kind names a failure that no sign does, and beats a bystander's sign after it."""
+    if found is None:
+        return next(iter(by_kind), None)
+    here = [each for each in by_kind if each.file == found.file]
+    if found.cause is None:
+        return next((each for each in here if each.line == found.line), found)
+    if found.weight > Weight.BYSTANDER:
+        return found
+    if found.cause.is_aftermath:
+        return next((each for each in by_kind if each.text != found.text), found)
+    return next((each for each in here if each.line < found.line), found)
+
+
 def _is_one_process(found: list[Evidence]) -> bool:
     return len({(each.file, each.rank) for each in found}) == 1
 

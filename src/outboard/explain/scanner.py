@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 import re2
 
-from outboard.explain import signs, unrecognised
-from outboard.explain.causes import CAUSES
+from outboard.explain import last_errors, signs, unrecognised
+from outboard.explain.causes import CAUSES, packages
 from outboard.explain.causes.base import Weight
 from outboard.explain.evidence import TRACEBACK, Evidence, Stretch, has_too_many_workers
 from outboard.explain.lines import MAX_LINE_BYTES, Lines, squeeze_lines, without_escapes
@@ -15,14 +15,17 @@ from outboard.explain.lines import MAX_LINE_BYTES, Lines, squeeze_lines, without
 STRETCH_BYTES = 256 << 10
 # Stretches overlap by twice this, so that each line is once seen with all that is around it.
 CONTEXT_BYTES = 12 << 10
+END_BYTES = 128 << 10  # The errors in this much of a log's end are tried for their kinds.
 _RANK_IN_PATH = re.compile(r"rank[-_.]?(\d{1,6})|attempt_\d+/(\d{1,6})/", re.IGNORECASE)
 _FINISHED = (
     rb"(?i:(training|job|run) (has |is )?(completed?|finished|done)\b|(finished|done) training)"
     rb"|train_runtime|Trainer.fit` stopped|Avg bus bandwidth|exits successfully"
 )
-_PROGRESS = _FINISHED + (
-    rb"|(?i:loss)\W{1,4}\d+\.\d|Application startup complete|Running on local URL|\d+ms/step"
+_SERVING = (
+    rb"Application startup complete|Running on (local|public) URL|To see the GUI go to"
+    rb"|server is listening on"
 )
+_PROGRESS = _FINISHED + b"|" + _SERVING + rb"|(?i:loss)\W{1,4}\d+\.\d|\d+ms/step"
 _SMALLER_BATCH = (
     rb"(Decreasing|Reducing|Halving) (the )?batch.size (to|from)|AutoBatch:.{0,9} Using"
     rb"|[Tt]rying batch.size|Chosen batch.size"
@@ -41,8 +44,17 @@ def _up_to_last(pattern: bytes) -> re2._Regexp:
     return _compiled(rb"(?s:.*)(?:%b)" % pattern)
 
 
+def _blanked(found: re.Match[bytes]) -> bytes:
+    return b" " * len(found[0])
+
+
 def _is_out_of_memory(found: Evidence) -> bool:
     return bool(found.figures or (found.cause and found.cause.id == "cuda-oom"))
+
+
+def _is_of_a_plugin(found: Evidence) -> bool:
+    """A server prints the traceback of a part that does not load, and starts without it."""
+    return found.cause is None or found.cause in packages.CAUSES
 
 
 def _is_undone_by(words: str, found: Evidence) -> bool:
@@ -61,6 +73,7 @@ class Findings:
         # The first line that reports any error and that no progress followed. It is shown only
         # when there is no evidence.
         self.first_error: Evidence | None = None
+        self.by_kind: list[Evidence] = []  # Errors that end a log, and show no sign but their kind.
 
     def add(self, found: Evidence) -> None:
         kept = self._kinds.setdefault((found.cause.id if found.cause else None, found.weight), [])
@@ -88,6 +101,7 @@ class Scanner:
         ranks = _RANK_IN_PATH.findall(file)
         self._rank = int("".join(ranks[-1])) if ranks else None
         self._unread = bytearray()
+        self._last_read = b""
         self._first_number, self._is_at_start = 1, True
 
     def feed(self, data: bytes) -> None:
@@ -101,6 +115,7 @@ class Scanner:
                 self._note_first_error(text)
                 self._first_number += text.count(b"\n", 0, done)
                 self._is_at_start = False
+                self._last_read = (self._last_read + text[:done])[-END_BYTES:]
             self._unread = bytearray(text[max(done, 0) :])
 
     def finish(self) -> None:
@@ -111,11 +126,27 @@ class Scanner:
         if _up_to_last(_FINISHED).match(text):  # Ranks that leave one by one warn of each other.
             self._findings.forget(lambda each: each.is_warning and each.weight == Weight.BYSTANDER)
         self._read_the_end(Lines(text, self._first_number))
+        self._read_the_last_errors(text)
+
+    def _read_the_last_errors(self, text: bytes) -> None:
+        findings = self._findings
+        if len(findings.by_kind) > Findings.KEPT:
+            return
+        end = (self._last_read + text)[-END_BYTES:]
+        progress = _up_to_last(_PROGRESS).match(re.sub(rb"wandb: .*", _blanked, end))
+        start = progress.end() if progress else 0
+        if not _compiled(rb"(?i)error|exception|fatal|what\(|\[E").search(end, start):
+            return
+        lines = Lines(end, self._first_number + text.count(b"\n") - end.count(b"\n"))
+        first = max(len(end[:start].splitlines()) - 1, 0)
+        stretch = Stretch(lines, 0, len(lines.squeezed), self._file, self._rank)
+        findings.by_kind += list(last_errors.of_known_kinds(lines, first, stretch))[::-1]
 
     def _forget_what_it_survived(self, text: bytes) -> None:
         """Progress rules out nothing that was raised: buffered output can follow a traceback."""
         self._forget_before(_PROGRESS, text, lambda each: each.is_tentative)
         self._forget_before(_FINISHED, text, lambda each: "NCCL WARN" in each.text)
+        self._forget_before(_SERVING, text, _is_of_a_plugin)
         self._forget_before(_SMALLER_BATCH, text, _is_out_of_memory)
         for words in {each.undone_by for each in self._findings.all()} - {""}:
             self._forget_before(words.encode(), text, functools.partial(_is_undone_by, words))

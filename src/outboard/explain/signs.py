@@ -29,13 +29,14 @@ _SOURCE = re.compile(
     r"|^\s*(raise \w|(el)?if .*:$|except\b|# |with .*:$|print\(|(warnings\.)?warn\()"
     r"|^\++ (.*\| )?(grep|echo) "
 )
+_EXCEPTION = re.compile(r" +[\w.]+(Error|Exception): ")
 RAISED = re.compile(r"(?<!Conda)(?<!CommandNotFound)(Error|Exception): |what\(\):|Last error")
 # What stands before words that are only spoken of: advice, or NCCL's probing of the machine.
 _MENTIONS = re.compile(
     r"(?i:\b(if|avoids?|prevents?|in case of|(may|might|can) (cause|lead to|result in))\b)"
     r"[^.:]{0,50}$|NCCL INFO (?!.*(WARN|Error|error:|\]:))"
 )
-_GOES_ON = re.compile(
+GOES_ON = re.compile(
     r"\b(retrying|will retry|trying again|(falling|falls|will fall) back|ignoring|skipping"
     r"|ignore import error"
     r"|continuing|accepting this|(reduc|halv|lower|decreas)ing (the )?batch|caught exception ')"
@@ -153,7 +154,7 @@ def _is_a_failure(rule: Rule, before: str, text: str) -> bool:
         return False
     is_final = rule.cause.fault in ("device", "scheduler") or "CUDA initialization" in text
     is_final = is_final or rule.sign.is_fallback
-    return is_final or not _GOES_ON.search(text) or bool(RAISED.search(text))
+    return is_final or not GOES_ON.search(text) or bool(RAISED.search(text))
 
 
 def _has_its_setting(sign: Sign, lines: Lines, at: int) -> bool:
@@ -163,10 +164,16 @@ def _has_its_setting(sign: Sign, lines: Lines, at: int) -> bool:
     return bool(compiled(sign.amid).search(*span))
 
 
+def is_source(lines: Lines, index: int, text: str) -> bool:
+    is_code = _FRAME.search(lines.body(index - 1)) and text.startswith("  ")
+    # pip indents a whole traceback, in which a frame may have no source.
+    is_code = is_code and not _EXCEPTION.match(text)
+    return bool(is_code or _SOURCE.search(text) or _FRAME.search(text))
+
+
 def _is_meant(rule: Rule, lines: Lines, index: int, text: str) -> bool:
     sign = rule.sign
-    is_code = _FRAME.search(lines.body(index - 1)) and text.startswith("  ")
-    if is_code or _SOURCE.search(text) or _FRAME.search(text):
+    if is_source(lines, index, text):
         return False
     if sign.unless and re.search(sign.unless, text, re.IGNORECASE):
         return False

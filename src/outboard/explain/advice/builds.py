@@ -143,7 +143,8 @@ ADVICE = (
     Advice(
         "no-nvidia-driver",
         "If the driver does not support the GPU",
-        "(does not include the required GPU|NVRM: … is not supported by the NVIDIA)",
+        "(does not include the required GPU|only ready for use on Data Center|"
+        "NVRM: … is not supported by the NVIDIA)",
         (
             "Install a driver that lists this GPU. The open kernel modules need Turing or newer, "
             "and older GPUs need the proprietary ones, of a legacy branch.",
@@ -195,5 +196,60 @@ ADVICE = (
         "Under ComfyUI",
         "comfy",
         ("Start it with `--disable-cuda-malloc`.",),
+    ),
+    Advice(
+        "cuda-not-supported",
+        "If a container forbids sharing a tensor",
+        "pidfd_getfd",
+        ("Turn `expandable_segments` off, or start the container with `--cap-add SYS_PTRACE`.",),
+        is_whole=True,
+        summary="This container does not let one process take another's CUDA memory.",
+    ),
+    Advice(
+        "cuda-init-failed",
+        "Under MPS",
+        "(MPS client|MPS server)",
+        (
+            "Restart `nvidia-cuda-mps-control`, as this user and with this "
+            "`CUDA_MPS_PIPE_DIRECTORY`, or stop it.",
+        ),
+    ),
+    Advice(
+        "no-nvidia-driver",
+        "Under Secure Boot",
+        "Key was rejected by service",
+        ("Enrol the module's key with `mokutil`, or install the distribution's signed modules.",),
+    ),
+    Advice(
+        "cpu-only-torch",
+        "Under ONNX Runtime",
+        "is not in available provider names",
+        ("Remove both `onnxruntime` and `onnxruntime-gpu`, and then install only the second.",),
+        is_whole=True,
+    ),
+    Advice(
+        "cpu-only-torch",
+        "Under llama.cpp",
+        "not compiled with GPU offload",
+        ("Build it with `-DGGML_CUDA=ON`, which `pip install` takes in `CMAKE_ARGS`.",),
+        is_whole=True,
+    ),
+    Advice(
+        "unsupported-gpu-arch",
+        "Under TensorRT",
+        "(engine plan file is generated on|supported by this TensorRT)",
+        ("Build the engine again on this GPU, with a TensorRT that supports it.",),
+        is_whole=True,
+    ),
+    Advice(
+        "unsupported-gpu-arch",
+        "If a kernel asks for a generation of GPU",
+        "(or higher|or newer|only supported on|only supports|requires … (Hopper|Blackwell|Ampere)|"
+        "is_sm#|kernel is not available)",
+        (
+            "Turn that kernel or number format off, as by choosing another attention backend or "
+            "float16, or use a GPU of the generation that the error names.",
+        ),
+        not_amid="no kernel image",
     ),
 )

@@ -83,4 +83,91 @@ ADVICE = (
         ),
         is_whole=True,
     ),
+    Advice(
+        "cuda-library-error",
+        "If CUDA refused to launch a kernel",
+        "(invalid configuration argument|too many (resources requested|blocks in)|"
+        "cudaErrorInvalidConfiguration|LAUNCH_OUT_OF_RESOURCES)",
+        (
+            "Look for a tensor that is empty, or has more than 65,535 rows in a batch dimension. "
+            "Skip the one, and split the other.",
+            "In a kernel of your own, use fewer threads in a block.",
+            "`CUDA_LAUNCH_BLOCKING=1` shows the true line.",
+        ),
+        is_whole=True,
+        summary="CUDA refused to launch a kernel of this size.",
+    ),
+    Advice(
+        "cuda-library-error",
+        "While a CUDA graph is recorded",
+        "(when stream is capturing|previous error during capture|capturing stream has unjoined|"
+        "depend on a capturing)",
+        (
+            "Turn CUDA graphs off: `--enforce-eager` in vLLM, `--disable-cuda-graph` in SGLang, "
+            "and the default mode of `torch.compile`. A hidden error then shows itself.",
+            "Take `.item()`, copies to the CPU and shapes that depend on data out of the recorded "
+            "code.",
+        ),
+        is_whole=True,
+        summary="The program did something that a CUDA graph cannot record.",
+    ),
+    Advice(
+        "cuda-library-error",
+        "If a handle is not valid",
+        "(invalid resource handle|invalid device context|CUDA_ERROR_INVALID_(CONTEXT|HANDLE))",
+        (
+            "Use each stream, event and engine on the GPU and in the context that made it: set the "
+            "device first in every thread, and let only one library make the context.",
+        ),
+        summary="CUDA was given a stream or a context that is of another GPU, or is gone.",
+    ),
+    Advice(
+        "cuda-library-error",
+        "If CUDA refused an argument",
+        "((error|failed|CUDA|Runtime|Driver): invalid argument|CUDA_ERROR_INVALID_VALUE)",
+        (
+            "Run again with `CUDA_LAUNCH_BLOCKING=1` and a smaller input, to find the kernel. It "
+            "may be given an empty or a huge tensor, or need more shared memory than this GPU has.",
+            "If it is a package's own kernel, update that package, or turn the kernel off.",
+        ),
+        not_amid="(CUBLAS|CUDNN)_STATUS",
+        is_whole=True,
+        summary="CUDA refused the arguments of a call.",
+    ),
+    Advice(
+        "fabric-manager-not-ready",
+        "If only NVLink SHARP fails",
+        "Failed to bind NVLink SHARP",
+        ("Set `NCCL_NVLS_ENABLE=0` as a stopgap.",),
+        summary="NCCL could not use the NVSwitch's multicast, which Fabric Manager sets up.",
+    ),
+    Advice(
+        "world-size-mismatch",
+        "If MPI has too few slots",
+        "not enough slots available",
+        (
+            "Ask the scheduler for as many tasks as `-np`, or give each host its `slots=` in the "
+            "host file.",
+        ),
+    ),
+    Advice(
+        "nccl-connect-failed",
+        "If the launcher cannot start its remote part",
+        "(not reachable via ssh|unable to reliably start one or more daemons)",
+        (
+            "Check that `ssh NODE true` works without a password for every node in the host file, "
+            "and that the launcher is on each one's `PATH`.",
+        ),
+        is_whole=True,
+        summary="The launcher could not start its processes on another node.",
+    ),
+    Advice(
+        "rendezvous-timeout",
+        "If MPI does not start",
+        "An error occurred in MPI_Init",
+        (
+            "Start it with the `mpirun` of the MPI that it was built with, the same on every node. "
+            "Under Slurm, try `srun --mpi=pmix`.",
+        ),
+    ),
 )

@@ -100,7 +100,8 @@ ADVICE = (
     Advice(
         "package-mismatch",
         "If the error names what to upgrade",
-        "(You can update Transformers|Please (upgrade|update|downgrade)|users to upgrade torch)",
+        "(You can update Transformers|Please (upgrade|update|downgrade|install … #)|users to "
+        "upgrade torch)",
         ("Install the version that the error asks for, and then run `pip check`.",),
         not_amid="(jaxlib|undefined symbol)",
         is_whole=True,
@@ -108,7 +109,8 @@ ADVICE = (
     Advice(
         "package-mismatch",
         "For NumPy",
-        "(size changed, may indicate binary|Numpy is not available|multiarray failed to import)",
+        "(size changed, may indicate binary|Numpy is not available|multiarray failed to "
+        "import|_ARRAY_API not found|removed in the NumPy 2)",
         ('Run `pip install "numpy<2"`, or upgrade the package that was built for NumPy 1.',),
         is_whole=True,
     ),
@@ -135,7 +137,8 @@ ADVICE = (
     Advice(
         "package-mismatch",
         "If one package asks for another's version",
-        "(ImportError: cannot import name|version of jax requires|incompatible with jax|"
+        "(ImportError: cannot import name|AttributeError: module|"
+        "version of jax requires|incompatible with jax|"
         "is used but "
         "incompatible|required for a normal functioning|Descriptors cannot|PJRT)",
         (
@@ -210,5 +213,18 @@ ADVICE = (
         ("Install torch first, and then the package with `pip install --no-build-isolation`.",),
         is_whole=True,
         summary="pip builds the package in an environment of its own, which does not have torch.",
+    ),
+    Advice(
+        "package-mismatch",
+        "For a TensorRT engine",
+        "Version tag does not match",
+        ("Build the engine again, with the TensorRT that runs it.",),
+        is_whole=True,
+    ),
+    Advice(
+        "package-mismatch",
+        "If a DLL of torch does not load",
+        "dll or one of its dependencies",
+        ("Install Microsoft's newest Visual C++ Redistributable, and then torch again.",),
     ),
 )

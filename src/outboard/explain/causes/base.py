@@ -6,6 +6,11 @@ from typing import Literal
 
 # For a sign's `line`: it is an error's own message, and no warning or remark.
 IN_AN_ERROR = r"(Error|Exception|ERROR|\berror|what\(\)) ?: "
+# For a sign's words: how launchers and shells give the number that a process ended with.
+EXITED = (
+    "(exitcode|exit code|return code|returncode|exit status|non-zero status|with code|exited with "
+    "error|no longer running:) "
+)
 
 
 class Weight(enum.IntEnum):

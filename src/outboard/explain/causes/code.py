@@ -1,9 +1,10 @@
 """Mistakes in a program that show on one GPU."""
 
-from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight, cuda_error
+from outboard.explain.causes.base import EXITED, IN_AN_ERROR, Cause, Sign, Weight, cuda_error
 
 FINITE_LOSS = r"(?i:loss)\W{1,5}(tensor\()?[0.]*[1-9]"
-_EXITED = "(exitcode|exit code|return code|exit status|with code|no longer running:) "
+# NCCL's have causes of their own, and a call that fails while a program cleans up harms nothing.
+_HARMLESS_CALL = r"warn|NCCL|\bINFO\b|::~|dealloc|destroy|clean-?up|unload"
 
 CAUSES = (
     Cause(
@@ -63,6 +64,9 @@ CAUSES = (
                 Weight.SYMPTOM,
                 line=IN_AN_ERROR,
             ),
+            "(operation not supported on global/shared address space|hardware stack error|invalid "
+            "program counter|HSA_STATUS_ERROR_MEMORY_APERTURE_VIOLATION)",
+            "Invalid __(global|shared|local)__ (read|write|atomic) of size #",
         ),
         is_reported_late=True,
     ),
@@ -140,6 +144,11 @@ CAUSES = (
             ),
             Sign("Cannot assign (|node |edge )feature … on device", line=IN_AN_ERROR),
             "Assertion THCTensor_checkGPU…",
+            "Placeholder storage has not been allocated on MPS device",
+            "Input type (MPSFloatType and weight type torch.FloatTensor|torch.FloatTensor and "
+            "weight type MPSFloatType)",
+            "Implicit conversion to a (NumPy array|host NumPy array via __array__) is not allowed",
+            "Tensor found on device … but backend constrained to",
         ),
     ),
     Cause(
@@ -198,7 +207,8 @@ CAUSES = (
     ),
     Cause(
         "cuda-library-error",
-        "cuBLAS or cuDNN failed. That usually hides an index out of range, or a full GPU.",
+        "A call to CUDA, cuBLAS or cuDNN failed. That usually hides an index out of range, or a "
+        "full GPU.",
         fault="code",
         retry="no",
         remedies=(
@@ -236,8 +246,32 @@ CAUSES = (
                 line=r"Error: (?i:cu\w+ error)",
             ),
             "(No valid engine configs|Autotuning failed for HLO|All algorithms tried for … failed)",
+            Sign(
+                "(invalid configuration argument|too many resources requested for launch|too many "
+                "blocks in cooperative launch|invalid resource handle|invalid device context)",
+                line=r"(?i)error|fail",
+                unless=_HARMLESS_CALL,
+            ),
+            Sign(
+                "((CUDA|HIP) (error|driver error|runtime error|kernel failed|failed with error|"
+                "Runtime|Driver)|Triton Error CUDA|Error)(| #): invalid argument",
+                line=r"(?i:cuda|\bhip\b)|\.cu\b",
+                unless=_HARMLESS_CALL,
+            ),
+            Sign(
+                "(cudaError(InvalidValue|InvalidConfiguration|LaunchOutOfResources|"
+                "InvalidResourceHandle)|CUDA_ERROR_(INVALID_VALUE|LAUNCH_OUT_OF_RESOURCES|"
+                "INVALID_CONTEXT|INVALID_HANDLE))",
+                unless=_HARMLESS_CALL,
+            ),
+            "(operation not permitted when stream is capturing|operation failed due to a previous "
+            "error during capture|capturing stream has unjoined work|operation would make the "
+            "legacy stream depend on a capturing)",
+            Sign("Error Code #: (Cask|Cudnn|Cublas|CuTensor)", unless=_HARMLESS_CALL),
+            "(kernel execution error. m: #|stream is uninitialized or in an error state)",
         ),
         weight=Weight.SYMPTOM,
+        is_survivable=True,
         is_reported_late=True,
     ),
     Cause(
@@ -252,7 +286,7 @@ CAUSES = (
         signs=(
             "Segmentation fault",
             Sign(
-                _EXITED + "(-11|139|-4|132|-8|136|-1073741819|3221225477|0xc0000005)",
+                EXITED + "(-11|139|-4|132|-8|136|-1073741819|3221225477|0xc0000005)",
                 unless="Exit_status ?= ?-",
             ),
             "(signal SIGSEGV|Signal 11 SIGSEGV|SIGSEGV received|Signals.SIGSEGV|Caught signal "
@@ -280,7 +314,8 @@ CAUSES = (
                 Weight.BYSTANDER,
             ),
             Sign(
-                _EXITED + "(-6|134|-107374#|322122#|0xc0000#(|a|d|fd)|1844674407263#)",
+                EXITED
+                + "(-6|134|245|250|-107374#|107374#|322122#|0xc0000#(|a|d|fd)|1844674407263#)",
                 Weight.BYSTANDER,
                 unless="Exit_status ?= ?-|0xc000013a|3221225786|1073741510",  # The last are Ctrl-C.
             ),
@@ -310,9 +345,16 @@ CAUSES = (
                 Weight.BYSTANDER,
                 amid="(goroutine|PC=0x)",
             ),
+            Sign(
+                "(core dumped|Abort trap: 6|exited on signal 6|Process received signal)",
+                Weight.BYSTANDER,
+                unless="Quit|Bus error|limit exceeded",
+            ),
+            Sign("(task #|tasks #(|-#)|line #): Aborted", Weight.BYSTANDER),
         ),
         weight=Weight.SYMPTOM,
         explains=("loader-worker-died",),
+        last_words="^(Aborted$|段错误|已放弃|Speicherzugriffsfehler|Erreur de segmentation)",
     ),
     Cause(
         "loader-worker-died",
@@ -352,7 +394,8 @@ CAUSES = (
         ),
         signs=(
             Sign(
-                "(|train|training|total|avg|mean|step|batch|lm)loss (|tensor|is )nan",
+                "(|train|training|total|avg|avr|average|mean|running|epoch|step|batch|lm)loss "
+                "(|tensor|is )nan",
                 Weight.SYMPTOM,
                 line=r"(?i)loss\W{1,5}(tensor\(|is )?nan\b(?! ?[a-z_]*[:=] ?(0|false)$)",
                 unless=r"^(?!.*train).*\b(val|valid|validation|eval|test|best)\W?loss",
@@ -373,6 +416,15 @@ CAUSES = (
             ),
             Sign("(grad norm|grad_norm|gradient norm) is (nan|inf|not finite)", line=IN_AN_ERROR),
             "(FloatingPointError: gradients are Nan/Inf|grad_scale is too small, exiting)",
+            "Too many grads were not finite",
+            Sign("reducing loss scale to 0.0", line=r"to 0\.0$", is_fallback=True),
+            # YOLO prints its losses as a table, after the epoch and the memory.
+            Sign(
+                "nan nan nan",
+                Weight.SYMPTOM,
+                line=r"\d/\d+ +[\d.]+G +nan",
+                undone_by=r"\dG +\d+\.\d",
+            ),
         ),
     ),
 )

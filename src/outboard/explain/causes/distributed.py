@@ -117,6 +117,7 @@ CAUSES = (
                 "(parallel group|process group) (is not|has not been) initialized",
                 line=r"^(?!.*(INFO|WARN|[Ww]arn))",
             ),
+            "Horovod has not been initialized",
         ),
         is_survivable=True,
     ),
@@ -142,6 +143,10 @@ CAUSES = (
             "processes claim rank)",
             "(attention heads # must be divisible by tensor parallel size|is not equal to "
             "micro_batch_per_gpu * gradient_acc_step * world_size)",
+            "(not enough slots available in the system|checkpoint being loaded used a DP world "
+            "size)",
+            "(Your job failed to map|All nodes which are allocated for this job are already "
+            "filled)",
         ),
     ),
     Cause(
@@ -171,6 +176,9 @@ CAUSES = (
             "(Timed out after # seconds waiting for clients|Timed out initializing process group)",
             Sign("RendezvousTimeoutError", unless="keep-alive heartbeat"),
             "RendezvousConnectionError: The connection to the C10d store",
+            Sign("RuntimeError: Socket Timeout", line="Socket Timeout"),  # Only c10d writes it so.
+            "connect timed out. Original timeout was",
+            Sign("failed to connect/validate to host … timed out", unless=r"\[W|retrying"),
             Sign(
                 "(RuntimeError|DistStoreError|DistNetworkError|TimeoutError): (Socket "
                 "Timeout|connect timed out|Wait timeout)",
@@ -196,6 +204,7 @@ CAUSES = (
                 line=r"(Runtime|Value|Dist\w+)Error: ",
                 near=_DISTRIBUTED,
             ),
+            Sign("An error occurred in MPI_Init(|_thread)", Weight.BYSTANDER),
         ),
         is_survivable=True,
         weight=Weight.SYMPTOM,
@@ -243,6 +252,7 @@ CAUSES = (
             Sign(
                 "socketStartConnect: Connect to 172 … failed", amid="NET/Socket : Using … docker0"
             ),
+            "NET/IB : No IP interface found",
         ),
         explains=("nccl-connect-failed",),
         can_follow=True,
@@ -272,6 +282,10 @@ CAUSES = (
             Sign("(connectFullMesh failed|gloo/transport/tcp/pair … connect)", Weight.SYMPTOM),
             "Call to connect failed",
             Sign("WARN socketPollConnect", Weight.SYMPTOM, near=r"\A(?![\s\S]*retrying)"),
+            "(was not reachable via ssh|(ORTE|PRTE) was unable to reliably start one or more "
+            "daemons)",
+            "ncclOsSocketPollConnect to … failed",
+            "(pair of MPI processes are unable to reach each other|Open MPI failed to TCP connect)",
         ),
         can_follow=True,
         is_aftermath=True,
@@ -294,6 +308,7 @@ CAUSES = (
                 "doesn't support faster communication (|broadband )via P2P", unless="disabled them"
             ),
             "Cuda failure (205|217)",
+            "WARN cudaIpcGetMemHandle failed",
         ),
     ),
     Cause(
@@ -317,6 +332,14 @@ CAUSES = (
             ),
             "(NET/IB : … (async fatal event|Got async event : port error)|Transport retry count "
             "exceeded)",
+            "NET/IB: (Fatal error. Detected # failed devices|The error is fatal|mlx5dv_create_qp "
+            "failed)",
+            Sign(
+                "Call to ibv_(reg_mr|reg_mr_iova2|reg_dmabuf_mr|create_qp|create_cq) failed",
+                Weight.SYMPTOM,
+                line="Invalid argument|Bad address|not supported",
+            ),
+            Sign("Error: network … not found", Weight.SYMPTOM, near="NCCL WARN|Last error"),
         ),
         can_follow=True,
     ),
@@ -376,6 +399,9 @@ CAUSES = (
                 Weight.BYSTANDER,
                 line="(?i)rendezvous|threads|Error: ",
             ),
+            Sign(
+                "(Watchdog timeout self.watchdog_timeout|DeepEP error: timeout)", Weight.BYSTANDER
+            ),
         ),
         weight=Weight.SYMPTOM,
         is_aftermath=True,
@@ -404,6 +430,7 @@ CAUSES = (
             Sign("Waiting in store based barrier", last_before=("stop",)),
         ),
         explains=("walltime-exceeded",),
+        last_words="No available shared memory broadcast block found",
         can_follow=True,
     ),
     Cause(
@@ -424,6 +451,8 @@ CAUSES = (
             "(op.preamble.length <= op.nbytes|Message truncated : received # bytes instead "
             "of|Forward order differs across ranks)",
             "Cannot apply desired operation due to shape mismatches",
+            "(Detected a disagreement on list (length|contents) between rank0|collective mismatch "
+            "error)",
         ),
     ),
     Cause(
@@ -460,6 +489,8 @@ CAUSES = (
             ),
             "(another task died|Terminating process because the JAX distributed service detected "
             "fatal errors)",
+            Sign("Socket unexpectedly closed", near="gloo"),
+            Sign("RendezvousClosedError", line=r"^[\w.]+Error"),
         ),
         weight=Weight.BYSTANDER,
         explains=("nccl-system-error",),
@@ -479,6 +510,7 @@ CAUSES = (
             "Expected to have finished reduction in the prior iteration",
             "parameters that were not used in producing",
             "(Parameter indices|Parameters) which did not receive grad for rank",
+            "Your training graph has changed in this iteration",
         ),
     ),
     Cause(

@@ -1,6 +1,6 @@
 """Faults of a GPU itself. Xid 13, 31 and 43 are not here: programs cause those."""
 
-from outboard.explain.causes.base import Cause, Sign
+from outboard.explain.causes.base import Cause, Sign, Weight
 
 CAUSES = (
     Cause(
@@ -93,6 +93,8 @@ CAUSES = (
             Sign("NVRM: Xid", line=r"Xid \(.*\): 154,(?!.*changed from).*(Reset|Reboot)"),
             "(NV_ERR_RESET_REQUIRED|NVMLError_ResetRequired|NV_ERR_GPU_IN_FULLCHIP_RESET)",
             "GPU Recovery Action : (Reset|Reboot|Drain)",
+            Sign("(reason :GPU Hang|ErrorDeviceLost|DXGI_ERROR_DEVICE_HUNG)", Weight.SYMPTOM),
+            Sign("CTX SWITCH TIMEOUT", Weight.SYMPTOM, line="Xid"),
         ),
         is_of_one_gpu=True,
         explains=("gpu-held-by-others", "illegal-memory-access", "cuda-init-failed", "job-hung"),

@@ -15,9 +15,9 @@ CAUSES = (
             "`outboard doctor` finds what else is in the way.",
         ),
         signs=(
-            "No CUDA GPUs are available",
+            "No (CUDA|HIP) GPUs are available",
             "(no CUDA-capable device is detected|cudaErrorNoDevice)",
-            Sign("CUDA_ERROR_NO_DEVICE", unless="cuInit"),
+            Sign("CUDA_ERROR_NO_DEVICE", unless="failed call to cuInit"),
             Sign(
                 "(no GPUs found|No devices were found|No supported gpu backend found|no CUDA "
                 "accelerator is available)",
@@ -73,6 +73,8 @@ CAUSES = (
             ),
             Sign("not implemented for 'Half'", Weight.BYSTANDER, line="_cpu|LayerNormKernelImpl"),
             "NVRM: No NVIDIA (graphics adapter|GPU) found",
+            Sign("no compatible GPUs were discovered", Weight.BYSTANDER),
+            Sign("Device string must not be empty", amid="vllm"),
         ),
         weight=Weight.SYMPTOM,
         is_survivable=True,
@@ -116,6 +118,15 @@ CAUSES = (
                 line=IN_AN_ERROR,
                 unless="warn|xformers",
             ),
+            Sign(
+                "(Specified provider 'CUDAExecutionProvider' is not in available provider names|"
+                "not compiled with GPU offload support)",
+                Weight.BYSTANDER,
+                is_fallback=True,
+            ),
+            "module 'faiss' has no attribute '(StandardGpuResources|GpuMultipleClonerOptions)'",
+            "not available in CPU-only version of bitsandbytes",
+            "Please compile with gpu to EnableGpu",
         ),
         is_survivable=True,
     ),
@@ -150,6 +161,10 @@ CAUSES = (
             "(CUDA driver is a stub library|CUDA_ERROR_STUB_LIBRARY)",
             "(nvidia.ko because it does not include the required GPU|"
             "NVRM: … is not supported by the NVIDIA # … driver)",
+            "(could not insert 'nvidia(|_current)'|The NVIDIA probe routine (was not called|"
+            "failed))",
+            "(cuda driver can't be loaded|Unable to load the kernel module 'nvidia.ko')",
+            "Open nvidia.ko is only ready for use on Data Center GPUs",
         ),
         is_survivable=True,
     ),
@@ -175,7 +190,8 @@ CAUSES = (
             '(nvidia-container-runtime-hook|nvidia-container-runtime|nvidia-smi)": executable file '
             "not found",
             Sign(
-                "nvidia-container-cli: (initialization|device|mount|detection) error",
+                "nvidia-container-cli: (initialization|device|mount|detection|ldcache|container) "
+                "error",
                 Weight.SYMPTOM,
             ),
             "nvidia-container-cli: no such file",
@@ -183,6 +199,9 @@ CAUSES = (
             "error gathering device information while adding custom device /dev/nvidia…",
             "(WSL environment detected but no adapters were found|Auto-detected mode as 'legacy' … "
             "nvml error: unknown error)",
+            "(GPU access blocked by the operating system|CDI device injection failed)",
+            "(cannot allocate unhealthy devices nvidia.com|could not start driver service)",
+            Sign("(Incompatible platform|Incompatible strategy) detected", amid="NVIDIA"),
         ),
         explains=("no-nvidia-driver", "cuda-init-failed"),
     ),
@@ -206,6 +225,7 @@ CAUSES = (
             "This container was built for NVIDIA Driver Release",
             Sign("device kernel image is invalid", Weight.SYMPTOM),
             Sign("INTERNAL: Could not find the corresponding function", Weight.SYMPTOM),
+            Sign("Unsupported .version #; current version is", amid="(LinkerError|cuLink)"),
             "(cudaErrorCallRequiresNewerDriver|cudaErrorUnsupportedPtxVersion)",
             cuda_error("35|222"),
         ),
@@ -264,8 +284,8 @@ CAUSES = (
                 amid="No operator found for",
                 not_amid="(wasn't (build|built) with CUDA support|device=cpu supported)",
             ),
-            "(only supported on GPUs with compute capability|is not supported for the current GPU. "
-            "Minimum capability)",
+            Sign("only supported on GPUs with compute capability", unless="warn|MXFP4.*default"),
+            "is not supported for the current GPU. Minimum capability",
             "(requires .target sm_# or higher|Current CUDA Device does not support bfloat16)",
             "(type fp8e4nv not supported in this architecture|"
             "fp8e4nv data type is not supported on)",
@@ -303,6 +323,11 @@ CAUSES = (
             ),
             "(Device compute capability # or higher required|no kernel image available|"
             "no binary for GPU)",
+            "(CUBLAS|CUDNN|CUSPARSE)_STATUS_(|NOT_SUPPORTED_)ARCH_MISMATCH",
+            "engine plan file is generated on an incompatible device",
+            "Could not find compatible tinycudann extension",
+            Sign("named symbol not found", Weight.SYMPTOM, line="(?i)error", unless="warn|INFO"),
+            "which is not compatible with Paddle installation with arch",
         ),
         is_survivable=True,
     ),
@@ -321,8 +346,11 @@ CAUSES = (
             "to enable unified memory.",
         ),
         signs=(
-            "(CUDA error|CUDA driver error|CUDA runtime error|Cuda failure|Triton Error CUDA)(| #)"
-            ": operation not supported",
+            Sign(
+                "(CUDA error|CUDA driver error|CUDA runtime error|Cuda failure|Triton Error CUDA)"
+                "(| #): operation not supported",
+                unless="global/shared",
+            ),
             Sign("(CUDA_ERROR_NOT_SUPPORTED|cudaErrorNotSupported)", unless="warn|NCCL INFO"),
             "(OS call failed or operation not supported on this OS|Error 801: operation not "
             "supported|Error operation not supported at line)",
@@ -334,9 +362,11 @@ CAUSES = (
                 "operation not supported",
                 Weight.SYMPTOM,
                 line=r"(CUDA|\bcu[A-Z]|\bcuda[A-Z]).*operation not supported",
-                unless="warn|INFO",
+                unless="warn|INFO|global/shared",
             ),
             cuda_error("801"),
+            "(device doesn't have valid Grid license|cudaErrorDeviceNotLicensed)",
+            "pidfd_getfd: Operation not permitted",
         ),
     ),
     Cause(
@@ -363,7 +393,8 @@ CAUSES = (
             "cuDevicePrimaryCtxRetain: CUDA_ERROR_UNKNOWN",
             Sign("(999, CUDA_ERROR_UNKNOWN|CUDA error: unknown error)", Weight.BYSTANDER),
             "cudaGetDeviceCount … Error (2: out of memory|304: OS call failed)",
-            "(cuInit|cuInit 0 failed): CUDA_ERROR_(OUT_OF_MEMORY|OPERATING_SYSTEM|NOT_INITIALIZED)",
+            "cuInit(| 0 failed| results in): CUDA_ERROR_(OUT_OF_MEMORY|OPERATING_SYSTEM|"
+            "NOT_INITIALIZED)",
             Sign("failed to initialize CUDA: (unknown error|initialization error|out of memory)"),
             Sign("no supported devices found for platform CUDA", Weight.SYMPTOM),
             Sign("in function ggml_cuda_init at", Weight.SYMPTOM),
@@ -380,6 +411,10 @@ CAUSES = (
                 unless="CUDA error: initialization error",  # That is torch's, after a fork.
             ),
             cuda_error("3|999"),
+            "(MPS client failed to connect to the MPS control daemon|MPS server is not ready to "
+            "accept|remote procedural call between the MPS server|required to create MPS client "
+            "have been)",
+            "(cuda driver library|cudart|nvcuda) init (failure|err): (3|304|500|999)",
         ),
         explains=("cuda-not-supported",),
     ),
@@ -398,6 +433,7 @@ CAUSES = (
             "(fabric manager NVIDIA GPU driver interface version|Failed to start NVIDIA fabric "
             "manager)",
             cuda_error("802"),
+            "Failed to bind NVLink SHARP NVLS Multicast memory",
         ),
         explains=("cuda-init-failed",),
     ),

@@ -1,6 +1,6 @@
 """Running out of memory, or into a limit of the system."""
 
-from outboard.explain.causes.base import IN_AN_ERROR, Cause, Sign, Weight, cuda_error
+from outboard.explain.causes.base import EXITED, IN_AN_ERROR, Cause, Sign, Weight, cuda_error
 
 # torchrun's summary also lists the ranks that it killed itself, after another had failed.
 _KILLED_BY_LAUNCHER = "(forcefully exiting via|first observed failure … exitcode: 1 pid)"
@@ -35,7 +35,8 @@ CAUSES = (
             Sign(
                 "(CUDA|HIP) (error|failure|runtime error|failed with error)(| #)(| code #) out of "
                 "memory",
-                unless=r"failed to alloc\w* .* from device|cuda_driver\.cc.* failed to allocate",
+                unless=r"failed to alloc\w* .* from device|cuda_driver\.cc.* failed to allocate|"
+                "cuInit",
             ),
             "(cudaErrorMemoryAllocation|cudaMalloc failed out of memory|out of memory, cuda "
             "error|CUDA driver error: out of memory)",
@@ -43,7 +44,7 @@ CAUSES = (
             "OOM when allocating tensor",
             "(Dst tensor is not initialized|ResourceExhaustedError … failed to allocate memory)",
             "(No executable batch size found|cuMemAlloc failed: out of memory)",
-            Sign("CUDA_ERROR_OUT_OF_MEMORY", line=r"\wError: "),
+            Sign("CUDA_ERROR_OUT_OF_MEMORY", line=r"\wError: ", unless="cuInit"),
             "RESOURCE_EXHAUSTED: (Out of memory|Failed to allocate request)",
             "cupy.cuda.memory.OutOfMemoryError",
             Sign("Failed to CUDA (calloc|malloc)(| async) # bytes", Weight.SYMPTOM),
@@ -55,8 +56,8 @@ CAUSES = (
             "(Some modules are dispatched on the CPU or the disk|"
             "offload the whole model to the disk)",
             Sign(
-                "(failed to allocate (CUDA|ROCm)# buffer|unable to allocate (CUDA#|ROCm#|backend) "
-                "buffer|failed to allocate buffer for kv cache)",
+                "((failed|unable) to allocate ((CUDA|ROCm|Vulkan|SYCL)#|backend) buffer|"
+                "failed to allocate buffer for kv cache)",
             ),
             Sign("(CUDA error # at … out of memory|Error out of memory at line)"),
             "(cudaGetLastError|cudaMalloc…|cuMemCreate…|cuModuleLoad…) failed: out of memory",
@@ -71,7 +72,8 @@ CAUSES = (
             ),
             Sign("Allocator GPU_#_bfc ran out of memory", Weight.BYSTANDER, unless="not a failure"),
             "(MPS backend|XPU|NPU) out of memory",
-            "(ErrorOutOfDeviceMemory|hipErrorOutOfMemory|Out of memory error on GPU)",
+            "(Error Code 2: OutOfMemory|ErrorOutOfDeviceMemory|hipErrorOutOfMemory|Out of memory "
+            "error on GPU)",
             # Every wrapper of CUDA has its own way to say so.
             Sign(
                 "(out of memory|out of (GPU|CUDA|device|video) memory|OutOfMemory)",
@@ -106,8 +108,20 @@ CAUSES = (
             ),
             Sign("(exceeds allowed memory|would exceed allowed memory)", line=IN_AN_ERROR),
             Sign("Invalid buffer size: #…", line=r"RuntimeError: Invalid buffer size: [\d.]+ Gi?B"),
+            "(Device memory allocation of size # failed|failed to allocate compute (|pp |tg "
+            ")buffers)",
+            "kIOGPUCommandBufferCallbackErrorOutOfMemory",
+            # Where NVML is out of reach, as on a MIG slice, torch trips while it words the error.
+            "NVML_SUCCESS == r INTERNAL ASSERT FAILED at … CUDACachingAllocator.cpp",
+            # TensorFlow then asks for less, so this counts only where something else fails for it.
+            Sign(
+                "bytes from device: CUDA_ERROR_OUT_OF_MEMORY",
+                Weight.SYMPTOM,
+                amid="((CUBLAS|CUDNN)_STATUS|Horovod has been shut down)",
+            ),
         ),
         is_survivable=True,
+        explains=("cuda-library-error",),
         only_without_figures=(_CHECK_OTHERS,),
     ),
     Cause(
@@ -176,20 +190,21 @@ CAUSES = (
             Sign("killed by signal: Killed", near=r"\A(?![\s\S]*Exception ignored)"),
             Sign("killed by signal: Killed", Weight.SYMPTOM),
             Sign(
-                "(exitcode|exit code|return code|exit status|with code|error code) (-9|137)",
+                f"({EXITED}|error code) (-9|137|247)",
                 Weight.SYMPTOM,
                 unless="exitcode +:|Exit_status ?= ?-",
             ),
             Sign("(exitcode : -9|Signal 9 SIGKILL)", Weight.SYMPTOM, not_amid=_KILLED_BY_LAUNCHER),
             Sign(
-                "(signal SIGKILL|Signals.SIGKILL: 9|(on|from|with|by|Killed) signal 9)",
+                "(signal SIGKILL|Signals.SIGKILL: 9|WTERMSIG 9|(on|from|with|by|Killed) signal 9)",
                 Weight.SYMPTOM,
                 unless="closing signal|Sending",
             ),
             Sign(
                 "Killed",
                 Weight.SYMPTOM,
-                line=r"^Killed$|\d+ Killed\s|task[s ][\d ,-]+: Killed|\bkilled +python|\] ?Killed$",
+                line=r"^Killed(: 9)?$|\d+ Killed\s|task[s ][\d ,-]+: Killed|\bkilled +python|"
+                r"\] ?Killed$|^zsh: killed |^\[\d+\]\+? +(\d+ )?[Kk]illed  ",
                 not_amid="(code 1. Forcefully terminating|Received sigquit from a child)",
             ),
             "(Torch: not enough memory: you tried to allocate|model requires more system memory)",
@@ -225,8 +240,10 @@ CAUSES = (
                 "all references to the actor)",
             ),
             "ggml_backend_cpu_buffer_type_alloc_buffer: failed to allocate",
+            "(The node was low on resource: memory|model is too large for system memory)",
         ),
         explains=("loader-worker-died", "job-hung"),
+        last_words="^(已杀死|Getötet|Processus arrêté|強制終了)$",
     ),
     Cause(
         "shm-too-small",
@@ -254,11 +271,13 @@ CAUSES = (
                 near=r"/dev/shm|/torch_\d|_share_f|_new_shared|SemLock|shm_open|shm\.cc|shmutils",
             ),
             Sign(
-                "((exitcode|exit code|return code) -7|Signal 7 (SIGBUS|Bus error)|signal SIGBUS|"
+                f"({EXITED}(-7|135|249)|Signal 7 (SIGBUS|Bus error)|signal SIGBUS|Signals.SIGBUS|"
                 "Signal: Bus error|Bus error core dumped|Caught signal 7|"
                 "Fatal Python error: Bus error)",
                 Weight.SYMPTOM,
+                unless="Exit_status ?= ?-",
             ),
+            Sign("Error while attaching to shared memory segment", Weight.SYMPTOM),
         ),
         explains=("disk-full", "loader-worker-died"),
     ),
@@ -315,6 +334,8 @@ CAUSES = (
             "enforce fail at inline_container.cc:# unexpected pos",
             Sign("Not enough (free|disk) space", line="Error"),
             "OutOfDiskError: Local disk is full",
+            "(database or disk is full|ephemeral local storage usage exceeds|The node was low on "
+            "resource: ephemeral-storage)",
         ),
     ),
     Cause(
@@ -346,6 +367,7 @@ CAUSES = (
             Sign("Read-only file system", line=r"Error: "),
             "([Errno 37] No locks available|Structure needs cleaning)",
             Sign("(nfs: server … not responding|LustreError … evicted)", Weight.SYMPTOM),
+            "[Errno #] (Remote I/O error|Communication error on send)",
         ),
         is_survivable=True,
     ),

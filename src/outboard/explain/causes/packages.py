@@ -112,6 +112,24 @@ CAUSES = (
                 unless=_OPTIONAL,
             ),
             "require users to upgrade torch to at least",
+            Sign(
+                "No module named '…(_C|_ext|_cuda)'",
+                line=r"^(ModuleNotFound|Import)Error: No module named '(?!torch\.)"
+                r"(\w+\.(_C|_ext)|flash_attn\w*_cuda)'",
+            ),
+            Sign(
+                "No module named '(torch|torchvision|jax|jaxlib|tensorflow|keras|transformers|"
+                "diffusers|triton|numpy|vllm)…",
+                Weight.SYMPTOM,
+                line=r"^ModuleNotFoundError: No module named '\w+\.",
+                near=r'-packages.*\bin <module>\n((?!.*(File "|\.py\S* in )).*\n){1,8}ModuleNotF',
+            ),
+            "(miss in module _ext|AttributeError: _ARRAY_API not found|Version tag does not match)",
+            Sign("was a deprecated alias for the builtin", amid="module 'numpy' has no attribute"),
+            "DeepSpeed ops were compiled and installed with a different version",
+            "(`.to` is not supported for `4-bit` or `8-bit`|is Keras 3, but this is not yet "
+            "supported)",
+            Sign("Error loading … torch lib … dll or one of its dependencies", Weight.SYMPTOM),
         ),
         is_survivable=True,
     ),
@@ -163,6 +181,8 @@ CAUSES = (
                 line="gcc|g\\+\\+|cl\\.exe|c\\+\\+",
             ),
             "(error|errors) detected in the compilation of",
+            Sign("IndexError: map::at", amid="triton"),
+            "(Compiling the CUDA compiler identification source file|NVRTC_ERROR_INVALID_OPTION)",
         ),
         weight=Weight.SYMPTOM,
         is_survivable=True,
@@ -241,6 +261,9 @@ CAUSES = (
             ),
             "(Required library version not found: libbitsandbytes_cuda#|"
             "Configured CUDA binary not found|libbitsandbytes_cpu.so: undefined symbol)",
+            "Could not load symbol (cublas|cudnn)…",
+            "PTX JIT compiler library not found",
+            Sign("ProviderSharedLibrary::Ensure] Failed to load library", Weight.SYMPTOM),
         ),
         explains=("package-mismatch",),
         is_survivable=True,
@@ -274,8 +297,8 @@ CAUSES = (
             Sign("libdevice not found at", unless="warn"),
             "(Couldn't (find|invoke) (|a suitable version of )ptxas|Failed to launch ptxas|No PTX "
             "compilation provider is available)",
-            "(Unsupported .version #; current version is|Could not find nvcc|"
-            "CUDA Toolkit not found)",
+            Sign("Unsupported .version #; current version is", not_amid="(LinkerError|cuLink)"),
+            "(Could not find nvcc|CUDA Toolkit not found|Could NOT find CUDA missing)",
             "(No CUDA toolset found|No CMAKE_CUDA_COMPILER could be found|"
             "Triton only support CUDA)",
         ),
@@ -295,7 +318,7 @@ CAUSES = (
             "Distributed package doesn't have NCCL built in",
             Sign(
                 "(NCCL support is not compiled|PyTorch is not compiled with NCCL support)",
-                unless="Warning: PyTorch",
+                unless="Warning: ",
             ),
         ),
     ),
@@ -322,6 +345,10 @@ CAUSES = (
             "(EnvironmentNameNotFound|Could not find conda environment|bin/activate: No such file "
             "or directory)",
             Sign("torchrun", line=r"^\S+: \S+ \d+: torchrun\W"),
+            Sign(
+                "Error while finding module specification for 'torch.distributed…",
+                unless="Attribute",
+            ),
         ),
         is_survivable=True,
     ),

@@ -26,6 +26,7 @@ CAUSES = (
             "(TERM_RUNLIMIT|has exceeded its time limit|Job was active longer than specified "
             "deadline|enforced h_rt)",
             Sign("Exit_status=-(28|29)", line="Exit_status"),  # PBS's codes for its time limits.
+            Sign("TIMEOUT 0:0", line=r"^\d[\d_]*[ |].*[ |]TIMEOUT[ |]+0:0"),  # A row of sacct.
         ),
         can_follow=True,
     ),
@@ -78,6 +79,7 @@ CAUSES = (
             "(ORTE|PRTE) has lost communication with (a|its) remote daemon",
             "(has been marked dead because the detector|actor is dead because its node has died)",
             "Task failed due to the node dying",
+            "srun: error: Nodes … are still not ready",
         ),
         explains=("job-hung", "job-preempted"),
         can_follow=True,
@@ -104,6 +106,7 @@ CAUSES = (
             ),
             Sign("(failed exitcode: -15|Command terminated by signal (1|15))", Weight.BYSTANDER),
             "(TERM_OWNER|TERM_ADMIN)",
+            Sign("interrupted by signal 15: SIGTERM", Weight.BYSTANDER),
         ),
         weight=Weight.SYMPTOM,
         is_aftermath=True,
@@ -137,6 +140,8 @@ CAUSES = (
             ),
             Sign("Unable to create step for job", unless="completing|completed"),
             "Unable to layout tasks on given cpus",
+            "(invalid partition specified|CPU binding outside of job step allocation)",
+            Sign("(salloc: error|srun: fatal|sbatch: fatal)", Weight.SYMPTOM, not_amid=_STARTED),
         ),
         is_survivable=True,
     ),
@@ -167,6 +172,12 @@ CAUSES = (
             "(Placement group creation timed out|is pending and cannot currently be scheduled|"
             "Cannot "
             "provide a placement group of|resource request cannot be scheduled right now)",
+            Sign(
+                "Required node not available down, drained or reserved",
+                Weight.BYSTANDER,
+                not_amid=_STARTED,
+            ),
+            "(ZONE_RESOURCE_POOL_EXHAUSTED|InsufficientInstanceCapacity)",
         ),
         is_survivable=True,
     ),

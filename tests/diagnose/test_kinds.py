@@ -41,6 +41,7 @@ ERRORS = [
     ("nan-loss", "AssertionError: Found NaN in the box loss"),
     ("cuda-init-failed", "RuntimeError: The decoder could not initialise CUDA"),
     ("dist-env-missing", "ValueError: This trainer must be launched with torchrun"),
+    ("cuda-library-error", "RuntimeError: The CUTLASS grouped product failed to run"),
     ("native-crash", "ResponseError: the runner process has terminated: exit status 2"),
 ]
 FORMS = {

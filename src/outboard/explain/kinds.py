@@ -225,6 +225,14 @@ KINDS = (
             "(FORCE_TORCHRUN|torchrun))",
         ),
     ),
+    Kind(
+        "cuda-library-error",
+        (
+            "(cuBLAS|cuDNN|cuSPARSE|cuSOLVER|cuFFT|cuRAND|CUTLASS|MIOpen|rocBLAS|hipBLAS)",
+            "(failed|failure|internal error|STATUS_)",
+        ),
+        unless="(register|version|import|build|compile)",
+    ),
     # An Ollama runner exits with 2 when Go catches a crash, and -1 stands for any signal.
     Kind(
         "native-crash",

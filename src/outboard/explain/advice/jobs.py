@@ -76,7 +76,7 @@ ADVICE = (
         "waiting-for-resources",
         "Under Ray",
         "(placement group|cannot currently be scheduled|can fulfill resource request|"
-        "scheduled right)",
+        "scheduled right|Insufficient cluster resources)",
         (
             "Ask for no more GPUs and CPUs, over all workers, than `ray status` shows. Actors that "
             "live on keep theirs.",
@@ -169,5 +169,18 @@ ADVICE = (
             "Start it with the `mpirun` of the MPI that it was built with, the same on every node. "
             "Under Slurm, try `srun --mpi=pmix`.",
         ),
+    ),
+    Advice(
+        "rendezvous-timeout",
+        "Under Ray",
+        "(register worker with raylet|connect to GCS)",
+        (
+            "Read `raylet.out` and `dashboard_agent.log` under /tmp/ray/session_latest/logs, and "
+            "check the head's address.",
+            "In a scheduler's job, give `ray.init` the job's own `num_cpus`: Ray otherwise starts "
+            "a worker for every core of the node.",
+        ),
+        is_whole=True,
+        summary="A Ray process could not reach its node's raylet, or the head.",
     ),
 )

@@ -269,6 +269,10 @@ CAUSES = (
             "legacy stream depend on a capturing)",
             Sign("Error Code #: (Cask|Cudnn|Cublas|CuTensor)", unless=_HARMLESS_CALL),
             "(kernel execution error. m: #|stream is uninitialized or in an error state)",
+            "(cuBLAS|cuDNN|cuSPARSE|cuSOLVER|cuFFT|cuRAND) (error|failed|failure) #",
+            Sign(
+                "(cutlass|cutlass_matmul.h:#) … (Error Internal|kErrorInternal)", line=IN_AN_ERROR
+            ),
         ),
         weight=Weight.SYMPTOM,
         is_survivable=True,
@@ -298,7 +302,7 @@ CAUSES = (
             Sign(
                 "Assertion … failed",
                 line=r"\d: .*Assertion \W.*\W failed",
-                unless="thread: ",
+                unless="thread: |cudaError_t",  # That one only ends a check of a CUDA call.
             ),
             Sign("(GGML|LLAMA|WHISPER)_ASSERT", line=r"_ASSERT(\(.*\) failed|: \S)"),
             "(Uncaught SIGSEGV|SIGSEGV: segmentation violation|SIGILL: illegal instruction|signal: "
@@ -326,13 +330,13 @@ CAUSES = (
             ),
             Sign("segfault at", line=r"\]: segfault at [0-9a-f]+ ip "),
             Sign("ggml-cuda.cu:#: CUDA error", Weight.BYSTANDER),
-            "(Caught signal (4|8)|Signal (4 SIGILL|8 SIGFPE)|signal SIG(ILL|FPE)|"
+            "(Caught signal (4|8)|Signal (4 SIGILL|8 SIGFPE)|(signal |Signals.)SIG(ILL|FPE)|"
+            ""
             "Segfault encountered)",
             Sign(
-                "(LLVM ERROR|terminate called without an active exception|"
-                "pure virtual method called)",
+                "(LLVM ERROR|pure virtual method called)",
                 Weight.BYSTANDER,
-                line="^(LLVM ERROR: |terminate|pure)",
+                line="^(LLVM ERROR: |pure)",
                 amid="(Abort|core dumped|exitcode)",
             ),
             Sign(
@@ -351,6 +355,13 @@ CAUSES = (
                 unless="Quit|Bus error|limit exceeded",
             ),
             Sign("(task #|tasks #(|-#)|line #): Aborted", Weight.BYSTANDER),
+            Sign(
+                "terminate called (without an active exception|after throwing an instance|"
+                "recursively)",
+                Weight.BYSTANDER,
+                not_amid="(c10d|DistBackendError|DistNetworkError|NCCL error|gloo::)",
+            ),
+            Sign("assertion … failed in", Weight.BYSTANDER, line=r"assertion '.*' failed in .*::"),
         ),
         weight=Weight.SYMPTOM,
         explains=("loader-worker-died",),

@@ -205,6 +205,10 @@ CAUSES = (
                 near=_DISTRIBUTED,
             ),
             Sign("An error occurred in MPI_Init(|_thread)", Weight.BYSTANDER),
+            Sign(
+                "(Unable to register worker with raylet|Failed to connect to GCS within # seconds)",
+                Weight.BYSTANDER,
+            ),
         ),
         is_survivable=True,
         weight=Weight.SYMPTOM,

@@ -367,6 +367,9 @@ CAUSES = (
             cuda_error("801"),
             "(device doesn't have valid Grid license|cudaErrorDeviceNotLicensed)",
             "pidfd_getfd: Operation not permitted",
+            Sign(
+                "CUDA error(| 800): operation not permitted", Weight.SYMPTOM, unless="captur|warn"
+            ),
         ),
     ),
     Cause(
@@ -403,7 +406,7 @@ CAUSES = (
                 Weight.BYSTANDER,
                 line=r"(?i)(error|fail).*cuda.{0,40}(unknown.error|error.?unknown)|cuda (fail|"
                 r"error).{0,30}unknown error",
-                unless="warn|NCCL",
+                unless="warn|NCCL|synchroniz",
             ),
             Sign(
                 "(Error at driver init|CUDA initialization failure|cudaErrorInitializationError)",

@@ -178,6 +178,7 @@ CAUSES = (
                 not_amid=_STARTED,
             ),
             "(ZONE_RESOURCE_POOL_EXHAUSTED|InsufficientInstanceCapacity)",
+            "Insufficient cluster resources to launch trial",
         ),
         is_survivable=True,
     ),

@@ -183,4 +183,16 @@ ADVICE = (
         is_whole=True,
         summary="A Ray process could not reach its node's raylet, or the head.",
     ),
+    Advice(
+        "nan-loss",
+        "While generating text",
+        "probability tensor contains either",
+        (
+            "Load the model in bf16 or fp32, not fp16, and keep the temperature above 0.",
+            "If it happens only when the model is spread over several GPUs, run `outboard doctor`: "
+            "copies between them may be corrupt.",
+        ),
+        is_whole=True,
+        summary="The model's output became NaN or infinite.",
+    ),
 )

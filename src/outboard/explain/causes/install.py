@@ -228,6 +228,12 @@ CAUSES = (
             Sign("Unsupported .version #; current version is", amid="(LinkerError|cuLink)"),
             "(cudaErrorCallRequiresNewerDriver|cudaErrorUnsupportedPtxVersion)",
             cuda_error("35|222"),
+            Sign(
+                "undefined symbol: nvml…",
+                Weight.SYMPTOM,
+                line=r"Error: |lookup error",
+                unless="warn",
+            ),
         ),
         explains=("cuda-init-failed",),
     ),

@@ -34,14 +34,20 @@ CAUSES = (
                 unless=_OPTIONAL,
             ),
             Sign("operator (torchvision|torchaudio)::… does not exist", unless=_OPTIONAL),
-            Sign("undefined symbol", Weight.SYMPTOM, line="Error: |lookup error", unless=_OPTIONAL),
+            Sign(
+                "undefined symbol",
+                Weight.SYMPTOM,
+                line="Error: |lookup error",
+                unless=_OPTIONAL + "|symbol: nvml",
+            ),
             "(Couldn't load custom C++ ops|partially initialized module 'torchvision' has no)",
             "Could not run '(torchvision|torchaudio|xformers|torch_scatter|torch_sparse)::… with "
             "arguments from the 'CUDA' backend",
             Sign("No such operator (xformers|torchvision|torchaudio)…", unless=_OPTIONAL),
             Sign("wasn't (build|built) with CUDA support", amid="No operator found for"),
             Sign(
-                "'_OpNamespace' '_(C|moe_C|C_cache_ops|vllm_fa#_C)' object has no", line=IN_AN_ERROR
+                "'_OpNamespace' '_(C|moe_C|C_cache_ops|vllm_fa#_C)' object has no",
+                line=IN_AN_ERROR + "|Error in calling custom op",
             ),
             Sign(
                 "(Not compiled with (GPU|CUDA) support|is not compiled with GPU support|"
@@ -301,6 +307,7 @@ CAUSES = (
             "(Could not find nvcc|CUDA Toolkit not found|Could NOT find CUDA missing)",
             "(No CUDA toolset found|No CMAKE_CUDA_COMPILER could be found|"
             "Triton only support CUDA)",
+            Sign("newer than toolkit", line="nvlink (fatal|error)"),
         ),
         is_survivable=True,
         explains=("kernel-build-failed",),
@@ -320,6 +327,7 @@ CAUSES = (
                 "(NCCL support is not compiled|PyTorch is not compiled with NCCL support)",
                 unless="Warning: ",
             ),
+            "the distributed NCCL backend is not available",
         ),
     ),
     Cause(

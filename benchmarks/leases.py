@@ -1,4 +1,4 @@
-"""Time taking a lease and giving it back, beside a history of 100 and of 100,000."""
+"""Time taking a lease and giving it back, and summing up use, beside a history of 100 and of 100,000."""
 
 import contextlib
 import os
@@ -21,6 +21,10 @@ _COPY = """
     INSERT INTO leases (uid, request_id, is_live, record)
     SELECT uid, hex(randomblob(16)), 0, record FROM copies, leases WHERE id = 1
 """
+_COPY_USAGE = """
+    INSERT INTO usage SELECT id, id % 30, asked, granted, ended, gpus, watched, busy
+    FROM leases, usage WHERE id > 1 AND lease = 1
+"""
 
 
 def _read_gpus() -> Machine:
@@ -36,6 +40,12 @@ def _lease_once(broker: Broker) -> float:
     return time.perf_counter() - started
 
 
+def _sum_up(broker: Broker) -> float:
+    started = time.perf_counter()
+    broker.handle(Caller(os.getuid(), os.getpid()), protocol.Usage(30 * 86400))
+    return time.perf_counter() - started
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         brokers = [Broker(Store(Path(folder, str(n))), policy.ALONE, _read_gpus) for n in HISTORIES]
@@ -43,12 +53,15 @@ def main() -> None:
             _lease_once(broker)
             with contextlib.closing(broker.store.connect()) as connection:
                 connection.execute(_COPY, (count,))
-        pairs = [list(map(_lease_once, brokers)) for _ in range(ROUNDS)]
-    print_row(*(f"After {count:,} leases, ms" for count in HISTORIES), "Ratio", is_head=True)
-    print_row(
-        *(spread(times, 1e3) for times in zip(*pairs, strict=True)),
-        spread([b / a for a, b in pairs]),
-    )
+                connection.execute(_COPY_USAGE)
+        rows = {
+            title: [list(map(job, brokers)) for _ in range(ROUNDS)]
+            for title, job in (("A lease", _lease_once), ("`host usage`", _sum_up))
+        }
+    print_row("", *(f"After {count:,} leases, ms" for count in HISTORIES), "Ratio", is_head=True)
+    for title, pairs in rows.items():
+        times = (spread(each, 1e3) for each in zip(*pairs, strict=True))
+        print_row(title, *times, spread([b / a for a, b in pairs]))
 
 
 if __name__ == "__main__":

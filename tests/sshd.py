@@ -82,8 +82,8 @@ def hosting(folder, *settings, enter=()):
         f"[127.0.0.1]:{host.port} {(folder / 'host.pub').read_text()}"
     )
     (folder / "login").write_text(
-        f'export HOME="{host.home}" OMP_NUM_THREADS=1 SLURM_CONF=/dev/null; cd\n. {folder}/profile\neval '
-        '"$SSH_ORIGINAL_COMMAND"\n'
+        f'export HOME="{host.home}" OMP_NUM_THREADS=1 SLURM_CONF=/dev/null; cd\n'
+        f'. {folder}/profile\neval "$SSH_ORIGINAL_COMMAND"\n'
     )
     lines = [
         *settings,  # sshd keeps the first value of each.

@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
+from msgspec import structs
 
 from outboard.errors import HostUnavailable, LeaseRefused
 from outboard.gpus.records import Gpu, Holder, Machine
@@ -19,6 +20,11 @@ from outboard.leases.store import Store
 from outboard.process.table import Process, Processes
 
 ANN, BOB, QUOTA = 5001, 5002, 3
+GIB = 1 << 30
+
+
+def card(index, **fields):
+    return Gpu(index, f"GPU-{index}", total_bytes=16 * GIB, free_bytes=16 * GIB, **fields)
 
 
 class World(Processes):
@@ -27,7 +33,7 @@ class World(Processes):
     def __init__(self, folder):
         self.now, self.boot, self.table, self.signals = 1000.0, "first", {}, []
         self.gpus, self._numbers = (
-            [Gpu(n, f"GPU-{n}", utilization=50) for n in range(4)],
+            [card(n, utilization=50) for n in range(4)],
             itertools.count(10),
         )
         policy = Policy(1, max_gpus=QUOTA, users={str(BOB): Limits(4)})
@@ -71,6 +77,10 @@ class World(Processes):
         return self.broker.handle(Caller(0, 1), protocol.Look(lease, is_fresh=True))
 
 
+def size_of(lease):
+    return lease.count * (lease.gpu_memory_bytes or 16 * GIB) / (16 * GIB)
+
+
 class Race(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -82,15 +92,43 @@ class Race(RuleBasedStateMachine):
 
     @rule(
         asks=st.lists(
-            st.tuples(st.sampled_from([ANN, BOB]), st.integers(1, 4), st.booleans()), max_size=12
+            st.tuples(
+                st.sampled_from([ANN, BOB]),
+                st.integers(1, 4),
+                st.booleans(),
+                st.sampled_from([None, None, 4 * GIB, 10 * GIB]),
+            ),
+            max_size=12,
         )
     )
     def ask(self, asks):
-        for uid, count, wait in asks[: max(50 - len(self.clients), 0)]:
+        for uid, count, wait, memory in asks[: max(50 - len(self.clients), 0)]:
             with contextlib.suppress(LeaseRefused):
-                caller, lease = self.world.acquire(uid, count, wait=wait)
+                caller, lease = self.world.acquire(uid, count, wait=wait, memory_bytes=memory)
                 self.clients[lease] = caller
-                self.promises_hold()
+            self.promises_hold()
+
+    @rule(index=st.integers(0, 3), reason=st.sampled_from([None, "fan"]))
+    def drain(self, index, reason):
+        self.world.broker.handle(Caller(0, 1), protocol.Drain(str(index), reason))
+
+    @rule()
+    def idle_for_long(self):
+        """Each program ends at its SIGTERM, and each waiter starts when it may."""
+        world = self.world
+        world.gpus = [structs.replace(gpu, utilization=0) for gpu in world.gpus]
+        for seconds in (3, 3, 1800, 600):
+            seen = world.after(seconds)
+        queued, has_taken = {each.id for each in seen.queue}, False
+        while stopping := [each for each in seen.leases if each.state == "stopping"]:
+            has_taken |= any(each.reason == "idle" for each in stopping)
+            for each in stopping:
+                if caller := self.clients.pop(each.id, None):
+                    world.table.pop(caller.pid, None)
+            world.after(1)
+            seen = world.after(1)
+        assert not has_taken or queued & {each.id for each in seen.leases}
+        self.seen = {each.id: each for each in seen.leases + seen.queue}
 
     @rule(pick=st.integers(0, 5), how=st.sampled_from(["die", "release", "bind"]))
     def act(self, pick, how):
@@ -119,7 +157,7 @@ class Race(RuleBasedStateMachine):
         ),
     )
     def change_a_gpu(self, index, fields):
-        self.world.gpus[index] = Gpu(index, f"GPU-{index}", **fields)
+        self.world.gpus[index] = card(index, **fields)
 
     @rule(seconds=st.sampled_from([1, 61]), event=st.sampled_from([None, None, "restart", "boot"]))
     def time_passes(self, seconds, event):
@@ -135,25 +173,28 @@ class Race(RuleBasedStateMachine):
         self.clients = {
             n: caller for n, caller in self.clients.items() if caller.pid in world.table
         }
-        held = [uuid for lease in seen.leases for uuid in lease.gpus]
-        assert len(held) == len(set(held)) and not any(lease.gpus for lease in seen.queue)
+        assert not any(lease.gpus for lease in seen.queue)
         assert all(len(lease.gpus) == lease.count for lease in seen.leases)
-        ann = sum(lease.count for lease in seen.leases if lease.user == str(ANN))
-        assert ann <= QUOTA
+        for gpu in world.gpus:
+            sizes = [e.gpu_memory_bytes or 16 * GIB for e in seen.leases if gpu.uuid in e.gpus]
+            assert sum(sizes) <= 16 * GIB
+        held = {str(ANN): 0, str(BOB): 0}
+        for lease in seen.leases:
+            held[lease.user] += size_of(lease)
+        assert held[str(ANN)] <= QUOTA
         live = {lease.id: lease for lease in seen.leases + seen.queue}
         assert all(n in self.clients or lease.state == "stopping" for n, lease in live.items())
-        possible = sum(gpu.state in ("free", "leased") for gpu in seen.gpus)
+        in_service = {gpu.uuid for gpu in seen.gpus if gpu.state in ("free", "leased", "shared")}
         for lease in seen.leases:
             if not (self.seen.get(lease.id) and self.seen[lease.id].gpus):
-                assert all(
-                    gpu == Gpu(gpu.index, gpu.uuid, utilization=gpu.utilization)
-                    for gpu in world.gpus
-                    if gpu.uuid in lease.gpus
-                )
-                for earlier in (each for each in seen.queue if each.id < lease.id):
-                    assert earlier.count > possible or (
-                        earlier.user == str(ANN) and ann + earlier.count > QUOTA
-                    )
+                assert in_service >= set(lease.gpus)
+                assert not any(gpu.holders for gpu in world.gpus if gpu.uuid in lease.gpus)
+                for earlier in (e for e in seen.queue if e.id < lease.id and e.user == lease.user):
+                    quota = QUOTA if earlier.user == str(ANN) else 4
+                    is_over = held[earlier.user] + size_of(earlier) > quota
+                    assert is_over or earlier.count > len(in_service)
+        users = [lease.user for lease in seen.queue]
+        assert len(set(users[:2])) == len(set(users))  # Nobody waits behind two of another's.
         self.seen = live
 
 
@@ -197,6 +238,62 @@ def test_idle_leases_are_warned_only_when_wanted_and_go_one_at_a_time(world):
     del world.table[child.pid]
     assert world.after(1, waiter).lease.state == "granted" and len(world.signals) == 2
     assert world.after(1, owners[1][1]).lease.state == "active"
+
+
+@pytest.mark.parametrize(("uid", "count"), [(ANN, 3), (BOB, 3)], ids=["quota", "too few are idle"])
+def test_an_idle_lease_stays_if_its_end_would_start_nobody(world, uid, count):
+    world.gpus = [card(n, utilization=0 if n == 0 else 90) for n in range(4)]
+    _, idle = world.acquire(5003, 1)
+    world.acquire(ANN, 2 if uid == BOB else 1)
+    world.acquire(uid, count, wait=True)
+    assert {world.after(n, idle).lease.state for n in (3, 3, 1800, 600, 9)} == {"active"}
+
+
+def test_shares_are_packed_do_not_starve_a_whole_request_and_count_in_a_quota(world):
+    world.gpus = [card(0), card(1)]
+    first, second, _ = (world.acquire(ANN, 1, memory_bytes=n * GIB) for n in (8, 6, 12))
+    assert [each.gpus for each in world.after(0).leases] == [["GPU-0"], ["GPU-0"], ["GPU-1"]]
+    _, whole = world.acquire(BOB, 1, wait=True)
+    _, late = world.acquire(ANN, 1, memory_bytes=GIB, wait=True)
+    assert "is ahead" in world.after(1, late).lease.note
+    del world.table[first[0].pid], world.table[second[0].pid]
+    assert [world.after(1, each).lease.gpus for each in (whole, late)] == [["GPU-0"], ["GPU-1"]]
+    world.broker.policy = Policy(1, max_gpus=1)
+    world.acquire(ANN, 1, memory_bytes=2 * GIB)
+    with pytest.raises(LeaseRefused, match=r"quota is 1 GPU\(s\), and 0.938"):
+        world.acquire(ANN, 1, memory_bytes=2 * GIB)
+
+
+@pytest.mark.parametrize("has_readings", [True, False])
+def test_a_share_is_judged_by_its_own_processes(world, has_readings):
+    world.gpus = [card(0, utilization=90)]
+    (busy, _), (quiet, lease) = (world.acquire(u, 1, memory_bytes=8 * GIB) for u in (ANN, BOB))
+    holders = (
+        Holder(busy.pid, 9 * GIB, "compute", "ann", utilization=90 if has_readings else None),
+        Holder(quiet.pid, GIB, "compute", "bob"),
+    )
+    world.gpus = [card(0, utilization=90, holders=holders)]
+    world.acquire(5003, 1, memory_bytes=4 * GIB, wait=True)
+    for seconds in (3, 3, 1800, 600):
+        world.table[busy.pid] = Process(busy.pid, busy.pid, ANN, cpu_seconds=world.now + seconds)
+        seen = world.after(seconds, lease)
+    assert [(each.state, each.reason) for each in seen.leases] == [
+        ("warned", "memory"),
+        ("stopping", "idle"),
+    ]
+    assert world.signals == [(quiet.pid, signal.SIGTERM)]
+
+
+def test_usage_counts_the_part_of_each_lease_that_lies_in_the_period(world):
+    owner, _ = world.acquire(BOB, 4)
+    world.acquire(ANN, 1, wait=True)
+    for _ in range(180):
+        world.after(10)
+    del world.table[owner.pid]
+    world.after(0)
+    bob, ann = world.broker.handle(Caller(0, 1), protocol.Usage(900)).usage
+    assert (bob.held_gpu_hours, bob.used_gpu_hours, bob.waited_hours) == (1, 0.5, 0)
+    assert (ann.used_gpu_hours, ann.waited_hours) == (None, 0.25)
 
 
 def test_a_lease_that_is_overdue_still_gets_its_whole_warning_and_can_be_renewed(world):

@@ -126,7 +126,7 @@ def test_the_daemon_refuses_bad_requests_and_goes_on(host):
     host.serve("")
     for data, words in [
         (b" " * 16_385, "16384 bytes"),
-        (b'{"version": 2, "request": 0}', "version 1"),
+        (b'{"version": 2, "request": 0}', "version 1. Upgrade its outboard"),
         (
             b'{"version": 1, "request": {"type": "Release", "lease": 1, "uid": 0}}',
             "unknown field `uid`",

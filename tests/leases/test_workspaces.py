@@ -10,6 +10,8 @@ import pytest
 import network
 import released
 import rig
+from outboard.process.table import Processes
+from outboard.remote import builds
 
 IMAGE = "localhost/base"
 
@@ -117,6 +119,50 @@ def test_a_workspaces_whole_life(host, engine, tmp_path):
         os.getuid(),
     )
     assert "outboard" not in engine("images")
+
+
+@pytest.mark.slow
+def test_mounts_and_ports_are_remembered_and_a_container_is_known_without_cgroups(
+    host, engine, tmp_path, monkeypatch
+):
+    def inside(lines, *flags):
+        return host.run("workspace", "run", "lab", *flags, "--", "sh", "-c", lines)
+
+    (data := tmp_path / "my data").mkdir()
+    (data / "a").write_text("rows")
+    flags = ["--image", IMAGE, "--mount", f"{data}:/in", "--gpu-memory", "2G"]
+    rig.output_of(host.run("workspace", "deploy", "lab", *flags))
+    done = inside("cat /in/a; echo x > /in/b")
+    assert done.stdout == "rows" and "Read-only" in done.stderr
+    assert host.status()["leases"][0]["gpu_memory_bytes"] == 2 << 30
+    number, pid = engine("inspect", "-f", "{{.Id}} {{.State.Pid}}", "outboard-0-lab").split()
+    read = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", lambda p: b"" if p.name == "cgroup" else read(p))
+    found = [Processes().is_in(Processes().find(n), number) for n in (int(pid), os.getpid())]
+    assert found == [True, False]
+    assert "workspace stop" in inside("true", "--mount", f"{data}:/in:rw").stderr
+    rig.output_of(host.run("workspace", "stop", "lab"))
+    rig.output_of(inside("echo x > /in/b", "--mount", f"{data}:/in:rw", "--root"))
+    assert (data / "b").exists()
+
+
+@pytest.mark.slow
+def test_a_port_is_offered_on_loopback_alone(host, engine, tmp_path):
+    host.machine.variables["OUTBOARD_ENGINE"] = noting = tmp_path / "podman"
+    noting.write_text(  # It never starts one, which would listen on this machine's own loopback.
+        f'#!/bin/sh\necho "$@" >>{tmp_path}/calls\n'
+        f'[ $1 != start ] && exec {host.folder}/podman "$@"'
+    )
+    noting.chmod(0o755)
+    host.run("workspace", "deploy", "lab", "--image", IMAGE, "--port", "9000:8888")
+    assert " --publish=127.0.0.1:9000:8888 " in (tmp_path / "calls").read_text()
+    assert host.run("workspace", "create", "b", "--port", "0.0.0.0:80:80").returncode == 2
+
+
+def test_the_default_image_fits_the_gpus():
+    assert builds.image_for("2.13.0+cpu", "550.1", [80], "x86_64").endswith(
+        "pytorch:2.13.0-cuda12.6-cudnn9-runtime"
+    )
 
 
 def test_a_failure_halfway_leaves_nothing_behind(host, engine):

@@ -120,6 +120,8 @@ def test_a_lease_database_keeps_its_leases_their_warnings_and_its_history(tmp_pa
     assert ([each.id for each in seen.queue], seen.lease.reason) == ([6], "finished")
     assert "a new fan" in seen.gpus[1].reason and query(path, "SELECT * FROM events") == events
     assert query(path, "PRAGMA user_version") == [(FORMAT_VERSION,)]
+    used = host.broker.handle(Caller(5001, 12), protocol.Usage(1e9)).usage
+    assert [(each.leases, each.used_gpu_hours) for each in used] == [(5, None)]
     host.now += 300
     assert [each.state for each in host.look().leases[:2]] == ["stopping"] * 2
     assert host.signalled == [12, 13]

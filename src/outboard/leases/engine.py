@@ -177,7 +177,8 @@ class Engine:
             *(f"--mount=type=bind,src={folder},dst=/workspace", "--workdir=/workspace"),
             *(f"--publish=127.0.0.1:{outside}:{inside}" for outside, inside in ports),
             *(
-                f"--mount=type=bind,src={m.source},dst={m.target}{',readonly' * (not m.is_writable)}"
+                f"--mount=type=bind,src={m.source},dst={m.target}"
+                + ",readonly" * (not m.is_writable)
                 for m in mounts
             ),
             *("--entrypoint=sh", image, "-c", _INIT),

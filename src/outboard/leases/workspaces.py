@@ -286,8 +286,8 @@ class Workspace:
         is_new = old is None or set(old.gpus) != set(gpus) or spec.is_stale
         if old and is_new:
             self._say(
-                "The workspace has other GPUs, ports or mounts now, so it moves to a new container, "
-                "with all that is installed."
+                "The workspace has other GPUs, ports or mounts now, so it moves to a new "
+                "container, with all that is installed."
             )
             self.engine.run("commit", old.id, self._snapshot, seconds=math.inf)
             spec = self._save(msgspec.structs.replace(spec, has_snapshot=True))

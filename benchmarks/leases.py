@@ -1,4 +1,4 @@
-"""Time taking a lease and giving it back, and summing up use, beside a history of 100 and of 100,000."""
+"""Time a lease, and summing up use, beside a history of 100 and of 100,000."""
 
 import contextlib
 import os

@@ -16,7 +16,6 @@ from outboard import settings
 AS_USER = """
 import contextlib, encodings.utf_8_sig, io, os, sys
 from outboard.cli import host, lease, main
-import concurrent.futures.thread
 uid, arguments = int(sys.argv[1]), sys.argv[2:]
 for sys.argv[1:] in (["lease", "--gpus", "0", "true"], ["host", "drain", "--deadline", "0"]):
     with contextlib.suppress(SystemExit), contextlib.redirect_stderr(io.StringIO()):

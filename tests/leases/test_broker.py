@@ -319,6 +319,11 @@ def test_asking_twice_is_one_lease_and_a_reused_process_id_is_a_stranger(world):
     assert world.after(1, lease).lease.state == "ended" and not world.signals
 
 
+def test_a_caller_that_cannot_be_seen_hears_of_hidepid(world):
+    with pytest.raises(LeaseRefused, match="hidepid"):
+        world.broker.handle(Caller(ANN, 999), protocol.Acquire("a", 1))
+
+
 def test_history_costs_nothing(world):
     def steps():
         counted, connect = [], Store.connect

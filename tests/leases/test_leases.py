@@ -55,7 +55,7 @@ def test_one_user_needs_no_setup_and_is_told_why_each_gpu_is_not_free(host):
     assert all(
         words in board
         for words in ("faulty", "foreign", "new [b]fan\\x1b", "command sh", "Queue: empty")
-    )
+    ), board
     first.kill()  # The lease follows the command, not its wrapper.
     assert [lease["gpus"] for lease in host.status()["leases"]] == [gpus.split(",")]
     psutil.Process(int(pid)).kill()

@@ -171,26 +171,8 @@ def test_every_commands_help_is_plain_and_has_an_example():
         context = command.context_class(command, info_name=path, **command.context_settings)
         text = command.get_help(context)
         assert f"outboard {EXAMPLES[path]}" in text and "-h, --help" in text
-        assert not re.search(r"<(?![=\d])\w|{[A-Z]", text.replace("<=x", "")), text
+        assert not re.search(r"<[\w=]|{[A-Z]", text), text
 
 
-def test_hidepid_is_named_and_the_unit_wakes_the_driver(host):
-    network.needs("unshare")
-    if os.getuid() != 0:
-        rig.lacking("root, to mount /proc")
-    host.machine.has("")
-    host.folder.chmod(0o777)
-    hidden = [
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        'mount -t proc -o hidepid=2 x /proc; exec "$@"',
-        "sh",
-    ]
-    usual = host.command
-    host.command = lambda words, user: [*hidden, *usual(words, ANN)]
-    host.serve("")
-    host.command = usual
-    assert "hidepid" in host.run("lease", "true").stderr
+def test_the_unit_wakes_the_driver(host):
     assert "ExecStartPre=-+nvidia-smi -L" in host.run("host", "unit").stdout

@@ -52,6 +52,9 @@ class Board:
             *((f"Alert: {alert}", "red") for alert in seen.alerts),
             *((describe(each, seen), "yellow") for each in seen.leases if each.note),
         ]
+        if width < _WIDE:  # The table has no room for a drain's reason.
+            drains = dict.fromkeys(gpu.reason for gpu in seen.gpus if gpu.state == "drained")
+            notes += [(f"Drained: {reason}", "magenta") for reason in drains]
         queue = [(describe(each, seen), "") for each in seen.queue]
         room = max((height or sys.maxsize) - len(seen.gpus) - 3, 4)
         notes = _at_most(notes, max(room - len(queue), room // 2))

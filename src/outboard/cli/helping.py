@@ -1,5 +1,7 @@
 """What every command's help has: -h, plain placeholders, and an example."""
 
+import functools
+import re
 from typing import Any
 
 EXAMPLES = {
@@ -48,6 +50,7 @@ EXAMPLES = {
     "shim build": "shim build",
 }
 _PLACEHOLDERS = {"int": "N", "float": "NUMBER", "path": "PATH", "file": "PATH"}
+_RANGE = re.compile(r"  \[[-\d.e+<=>]*x[-\d.e+<=>]+\]|; [-\d.e+<=>]*x[-\d.e+<=>]+(?=\])")
 
 
 def polish(command: Any, path: str = "") -> Any:
@@ -57,12 +60,20 @@ def polish(command: Any, path: str = "") -> Any:
     for each in command.params:
         if each.param_type_name == "argument":
             _name_plainly(each)
-        elif not (each.metavar or each.is_flag):
-            kind = each.type.name.lower()
-            each.metavar = next((v for k, v in _PLACEHOLDERS.items() if k in kind), "TEXT")
+        else:
+            each.get_help_record = functools.partial(_plain_record, each.get_help_record)
     for name, child in getattr(command, "commands", {}).items():
         polish(child, f"{path} {name}".strip())
     return command
+
+
+def _plain_record(usual: Any, context: Any) -> tuple[str, str] | None:
+    def placeholder(kind: re.Match[str]) -> str:
+        return next((plain for name, plain in _PLACEHOLDERS.items() if name in kind[0]), "TEXT")
+
+    if record := usual(context):
+        return re.sub("<.+>", placeholder, record[0]), _RANGE.sub("", record[1])
+    return None
 
 
 def _name_plainly(argument: Any) -> None:

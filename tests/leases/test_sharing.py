@@ -74,6 +74,9 @@ def test_a_fault_is_an_alert_and_is_notified_as_text(host, tmp_path):
     samples = {family.name: family.samples for family in families}
     faulty = [(each.labels["name"], each.value) for each in samples["outboard_gpu_faulty"]]
     assert faulty == [("Mock GPU", 1), ("a\\b", 0)] and samples["outboard_user_gpus"][0].value == 1
+    granted(host.hold())
+    host.machine.has("ecc=2", "lost=1")
+    rig.wait_until(lambda: "fault|root|GPU 1 has" in (tmp_path / "told").read_text())
 
 
 @pytest.mark.slow

@@ -30,11 +30,19 @@ class News:
                 self._notify(policy, "warning", user_name(uid), line)
         self.tell_alerts(seen.alerts)
         users = {lease.id: lease.user for lease in seen.leases}
+        placed = {number for gpu in seen.gpus for number in gpu.leases}
+        known_gpus = {gpu.uuid for gpu in seen.gpus}
+        # A GPU that is lost has no UUID, and so no leases.
+        bereft = [
+            each.id
+            for each in seen.leases
+            if each.id not in placed or not (each.mig or known_gpus.issuperset(each.gpus))
+        ]
         faults = {
             (gpu.index, gpu.reason.partition(";")[0], user)
             for gpu in seen.gpus
             if gpu.fault
-            for user in [users[number] for number in gpu.leases] or [""]
+            for user in [users[number] for number in (gpu.leases if gpu.uuid else bereft)] or [""]
         }
         known = {index for index, _, _ in self._faults}
         for index, reason, user in sorted(fault for fault in faults if fault[0] not in known):

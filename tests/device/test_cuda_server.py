@@ -11,7 +11,7 @@ from torch import nn
 
 import rgpu
 import rig
-from outboard.diagnose.watch import stacks
+from outboard import settings
 from outboard.diagnose.watch.width import Width
 
 PROGRAM = Path(__file__).with_name("cuda_choices.py")
@@ -145,5 +145,5 @@ def test_a_device_side_assert_ends_the_session_with_its_text_whatever_meets_it(o
 @pytest.mark.two_devices
 def test_watch_learns_how_many_gpus_a_native_program_has_used(tmp_path):
     source = "import torch; [torch.ones(1, device=f'cuda:{n}') for n in range(2)]; exit(1)"
-    rig.python(source, **stacks.variables_for(tmp_path))
+    rig.python(source, **{settings.WATCH_FOLDER.name: str(tmp_path)}, **settings.startup_path())
     assert Width(tmp_path).finish(b"") == 2

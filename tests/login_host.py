@@ -56,10 +56,6 @@ class Site:
         self.slurm.wait_for(job, "RUNNING")
         return job
 
-    def start_again_now(self, job):
-        self.slurm.wait_for(job, "PENDING")
-        self.slurm.output("scontrol", "update", f"JobId={job}", "StartTime=now")
-
     def left_on_host(self, pattern):
         return list((self.host.home / ".local/share/outboard").glob(pattern))
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import time
 
 import network
 import rig
@@ -56,6 +57,12 @@ class Cluster:
 
     def wait_for(self, job, *states):
         rig.wait_until(lambda: self.state(job) in states, rig.PATIENCE)
+
+    def start_again(self, job, *changes):
+        """Skip a requeued job's delay. Slurm kills one that starts in the second when it ended."""
+        self.wait_for(job, "PENDING")
+        time.sleep(1.1)
+        self.output("scontrol", "update", f"JobId={job}", "StartTime=now", *changes)
 
     def log(self, job):
         file = self.folder / f"slurm-{job}.out"

@@ -110,7 +110,7 @@ def test_a_program_on_the_host_gets_the_warning_runs_again_and_keeps_its_files(s
         (job,) = site.jobs()
         site.slurm.output("scancel", "--batch", "--signal=USR1", job)
         if number == 0:
-            site.start_again_now(job)
+            site.slurm.start_again(job)
     assert run.wait(rig.PATIENCE) == 0, run.stderr.read()
     assert sorted(path.name for path in site.project.glob("saved-*")) == ["saved-0", "saved-1"]
     assert not site.left_on_host("deploy/jobs/*/task")
@@ -125,12 +125,11 @@ def test_training_outlives_its_time_limit_and_a_preemption_with_the_same_bits(si
             site.slurm.output("scontrol", "update", f"JobId={job}", "TimeLimit=2")
         else:
             site.slurm.output("scancel", "--batch", "--signal=USR1", job)
-        site.slurm.wait_for(job, "PENDING")
-        site.slurm.output("scontrol", "update", f"JobId={job}", "TimeLimit=60", "StartTime=now")
+        site.slurm.start_again(job, "TimeLimit=60")
         notebook.ask("train(5)")
         other = site.fill()
         notebook.type("train(5)")
-        site.start_again_now(job)
+        site.slurm.start_again(job)
         rig.wait_until(lambda: "come free" in notebook.errors() or "down" in notebook.errors())
         site.slurm.output("scancel", other)
         assert notebook.read() == expected and notebook.errors().count("Restored") == 2

@@ -148,7 +148,7 @@ def await_ranks(slurm, job, run, count):
 def start_again_now(slurm, job):
     slurm.wait_for(job, "PENDING")
     assert "queued again" in slurm.why(job)["meaning"]
-    slurm.output("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.start_again(job)
 
 
 @pytest.mark.parametrize(("nodes", "flags"), [(1, []), (1, ["--batch"]), (2, ["--batch"])])

@@ -1,6 +1,7 @@
 import os
 import signal
 import socket
+import zlib
 
 import pytest
 import torch
@@ -26,6 +27,17 @@ if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # The same under nohup. N
 _closed_port = socket.socket()
 _closed_port.bind(("127.0.0.1", 0))
 NO_SERVER = os.environ["RGPU_OPSERVER"] = f"127.0.0.1:{_closed_port.getsockname()[1]}"
+
+
+def pytest_collection_modifyitems(config, items):
+    other = [item for item in items if is_in_the_other_half(item)]
+    config.hook.pytest_deselected(items=other)
+    items[:] = [item for item in items if not is_in_the_other_half(item)]
+
+
+def is_in_the_other_half(item):
+    half = str(zlib.crc32(item.nodeid.encode()) % 2)
+    return item.get_closest_marker("slow") and rig.HALF not in ("", half)
 
 
 def pytest_runtest_setup(item):

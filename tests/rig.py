@@ -29,6 +29,8 @@ NATIVE = "cpu" if DEVICE == "cpu" else "cuda"  # PyTorch's name for it.
 HAS_VALUES = DEVICE != "stand-in"
 IS_FULL = os.environ.get("TEST_FULL") == "1"  # Long sweeps run whole, and not a seeded sample.
 RUNS_SLOW_TESTS = IS_FULL or DEVICE == "cuda" or bool(os.environ.get("CI"))
+HALF = os.environ.get("TEST_HALF", "")  # Of the slow tests. Both run if none is named.
+assert HALF in ("", "0", "1"), "TEST_HALF must be 0 or 1"
 
 
 def environment(**variables):

@@ -39,8 +39,10 @@ def test_a_copy_between_devices_stays_on_the_server():
 
 def test_results_stay_on_their_device():
     x = torch.arange(4.0, device="rgpu:1")
-    made = [x + 1, x.new_ones(2), torch.empty_like(x), x.nonzero(), x[[0, 1]], copy.deepcopy(x)]
-    made += [x.sort()[1], x.clone().resize_(9), x.clone().set_(), x.to_sparse().to_dense()]
+    made = [x + 1, x.new_ones(2), torch.empty_like(x), x[[0, 1]], copy.deepcopy(x)]
+    made += [x.sort()[1], x.clone().resize_(9), x.clone().set_()]
+    with rig.reading_zeros():  # These read their sizes from the device.
+        made += [x.nonzero(), x.to_sparse().to_dense()]
     assert {tensor.device.index for tensor in made} == {1}
     assert torch.ones_like(x, device="rgpu:0").device.index == 0
 

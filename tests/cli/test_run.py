@@ -39,6 +39,7 @@ def test_a_script_gets_a_private_server_its_arguments_and_its_input(tmp_path):
     assert "CPU test mode" in done.stderr
 
 
+@pytest.mark.slow
 def test_ctrl_c_reaches_the_program_which_can_still_use_the_server():
     source = (
         "import time, torch, rgpu\n"

@@ -55,6 +55,7 @@ def test_a_bad_option_is_wrong_usage(option):
     assert done.returncode == 2 and option.partition("=")[0] in done.stderr
 
 
+@pytest.mark.slow
 def test_the_memory_fraction_limits_a_session():
     source = """
         import psutil, torch, rgpu

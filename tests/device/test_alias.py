@@ -88,6 +88,7 @@ def test_more_gpus_than_the_server_has_are_refused(run):
     assert done.returncode == 1 and f"{count + 1}, and the server offers {count}" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_local_test_server_has_the_gpus_that_are_asked_for():
     source = "import torch; print(torch.ones(1).cuda(2).device)"
     command = [*rig.OUTBOARD, "run", "--local", "--device", "cpu", "--gpus", "3"]
@@ -110,6 +111,7 @@ def test_a_python_without_outboard_says_that_cuda_is_not_the_remote_gpu(run, tmp
     assert done.returncode == 0 and "has torch but not outboard" in done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "count"), [([], "True"), (["-E"], "False"), (["-I"], "False")])
 def test_the_alias_survives_a_new_pythonpath(run, flags, count):
     source = "import torch; print(hasattr(torch, 'rgpu'))"

@@ -44,6 +44,7 @@ def test_20000_steps_grow_neither_side(shapes):
     assert max(grown) <= 8, grown
 
 
+@pytest.mark.slow
 def test_the_client_keeps_nothing_of_a_model_that_it_has_moved():
     source = """
         import torch, rgpu

@@ -53,6 +53,7 @@ def test_two_first_imports_share_one_build(variables, tmp_path):
     assert (tmp_path / "builds").read_text() == "\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [

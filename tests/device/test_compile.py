@@ -46,7 +46,9 @@ class Block(nn.Module):
 
 
 @pytest.mark.parametrize(
-    "options", [{"backend": EAGER}, {"backend": "rgpu"}], ids=["eager", "inductor"]
+    "options",
+    [{"backend": EAGER}, pytest.param({"backend": "rgpu"}, marks=pytest.mark.slow)],
+    ids=["eager", "inductor"],
 )
 def test_a_step_trains_as_on_the_cpu_for_one_message_per_graph(options):
     reference = Block().to(memory_format=torch.channels_last)
@@ -64,6 +66,7 @@ def test_a_step_trains_as_on_the_cpu_for_one_message_per_graph(options):
     rig.assert_close(on_cpu(model.state_dict()), reference.state_dict())
 
 
+@pytest.mark.slow
 def test_plain_compile_uses_the_server_and_follows_changing_shapes():
     def function(x):
         return (x.sin() * x.size(0)).reshape(x.size(0) * 2, -1).softmax(0)

@@ -91,6 +91,7 @@ def test_another_torch_is_refused_unless_allowed():
     assert done.stdout.startswith("[1.0, 1.0] aten::flip") and "another schema" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_program_that_uses_only_the_cpu_needs_no_server(closed_port):
     source = """
         import torch, rgpu

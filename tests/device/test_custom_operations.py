@@ -12,6 +12,7 @@ x = torch.tensor([1.0, -2]).to("rgpu")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.values
 def test_imported_operations_run_on_the_server():
     source = """
@@ -39,11 +40,13 @@ print(torch.compile(lambda x: (double_(x), cube(x, 1.0) + 1)[1], backend=backend
     ]
 
 
+@pytest.mark.slow
 def test_an_operation_that_the_server_lacks_is_named_with_the_remedy():
     last_line = rig.python(START + "cube(x, 1.0).cpu()", PYTHONPATH=HERE).stderr.splitlines()[-1]
     assert "ours::cube" in last_line and "outboard serve --import MODULE" in last_line
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("module", "cause"), [("nowhere", "No module named 'nowhere'"), ("broken", "ZeroDivisionError")]
 )

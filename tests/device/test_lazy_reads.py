@@ -21,6 +21,7 @@ sys.exit(pytest.main([*options, *sys.argv[1:]], [KeepsTheFlag()]))
 """
 
 
+@pytest.mark.slow
 @pytest.mark.values
 def test_the_lazy_programs():
     programs = Path(__file__).with_name("lazy_programs.py")

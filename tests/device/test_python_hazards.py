@@ -140,6 +140,7 @@ def test_a_forked_child_has_its_own_session_and_not_its_parents_tensors():
     assert first != second and "forked from" in refusal and rest == ["3.0", "[1.0, 1.0]"]
 
 
+@pytest.mark.slow
 def test_a_multiprocessing_worker_ends_its_session_and_reports_its_failure():
     source = f"""
         import multiprocessing, rgpu

@@ -93,6 +93,7 @@ def test_the_profiler_gives_each_operations_time_on_the_server_for_a_few_waits()
     assert times["aten::mm"] > times["aten::neg"] > 0 and added["waits"] <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.cpu_server
 def test_backward_on_a_local_gpu_is_explained():
     source = """

@@ -68,6 +68,7 @@ def names_in(path):
         return {name for n in members for name in re.findall(rb"(rgpu|cuda)\b", archive.read(n))}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("way", ["jit", "buffer", "lite"])
 def test_a_script_opens_without_outboard_and_keeps_its_own_words(tmp_path, way):

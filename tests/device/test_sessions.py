@@ -62,6 +62,7 @@ def test_with_no_parking_an_outage_longer_than_the_grace_loses_the_session(conne
         assert not server.sessions()  # A failed resume makes nothing.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("token", "words"), [(rig.TOKEN, "restarted"), ("new", "token is wrong")])
 def test_a_restarted_server_is_named(proxy, token, words):
     x = torch.ones(4, device="rgpu")
@@ -71,6 +72,7 @@ def test_a_restarted_server_is_named(proxy, token, words):
         assert_lost(x, words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL])
 def test_a_server_that_parks_nothing_tells_its_clients_and_leaves_no_orphans(connect, how):
     with rig.serving("--keep=0") as server:
@@ -82,6 +84,7 @@ def test_a_server_that_parks_nothing_tells_its_clients_and_leaves_no_orphans(con
     assert_lost(x, "the server was stopped")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "words"),
     [
@@ -128,6 +131,7 @@ def test_reset_ends_a_session_that_is_stuck(own_server):
     rig.wait_until(lambda: rig.is_gone(session))
 
 
+@pytest.mark.slow
 def test_the_server_has_a_limit_on_sessions(connect):
     with rig.serving("--max-sessions", "1") as server:
         connect(server.address)
@@ -148,6 +152,7 @@ def test_a_neighbours_seed_does_not_touch_this_session():
     assert torch.rand(3, device="rgpu").tolist() == expected
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_session_at_once():
     with rig.serving() as server, rig.running(HOLD, RGPU_OPSERVER=server.address) as client:
         client.send_signal(signal.SIGINT)
@@ -198,6 +203,7 @@ def test_the_manuals_recipe_restores_a_compiled_model(own_server, tmp_path, monk
     assert client.returncode == 0 and len(output.split()) == 2, errors
 
 
+@pytest.mark.slow
 def test_a_new_session_waits_for_a_lost_server_to_start_again(connect, capsys):
     with rig.serving("--keep=0") as server:
         connect(server.address)

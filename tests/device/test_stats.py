@@ -66,6 +66,7 @@ def test_waits_are_counted_by_line_and_reading_the_figures_sends_nothing():
     assert (added["messages"], added["upload_bytes"]) == (8, 20) and added["wait_seconds"] > 0
 
 
+@pytest.mark.slow
 def test_run_reports_on_a_program_that_reads_over_a_slow_link(server, tmp_path):
     script = tmp_path / "reads.py"
     script.write_text(

@@ -209,6 +209,7 @@ open(path, "w").write(text)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("start", "spare", "is_retried"),
     [(LAUNCHED, 1, True), (LAUNCHED, 0, False), (SPAWNED, 1, False), (HOLDING, 1, True)],

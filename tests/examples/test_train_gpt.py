@@ -45,6 +45,7 @@ def test_a_text_reads_the_same_however_it_was_saved(tmp_path, encoding, newline)
     assert runpy.run_path(str(SCRIPT))["read_text"](tmp_path / "text") == TEXT
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("data", "words"),
     [(None, "No such file"), (b"short", "5 characters"), (TEXT.encode("latin-1"), "not UTF-8")],

@@ -107,6 +107,7 @@ def test_free_mine_asks_and_ends_only_the_users_own_jobs(machine, sleeper):
     assert done.returncode == 1 and theirs.username() in done.stdout and not rig.is_gone(theirs)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(os.path.exists("/dev/nvidiactl"), reason="holders must then have a GPU open")
 @pytest.mark.parametrize(
     "job",

@@ -165,6 +165,7 @@ def test_the_default_image_fits_the_gpus():
     )
 
 
+@pytest.mark.slow
 def test_a_failure_halfway_leaves_nothing_behind(host, engine):
     done = host.run("workspace", "deploy", "lab", "--image", IMAGE, "--num-gpus", 3)
     assert done.returncode == 1 and "nvidia-ctk cdi generate" in done.stderr

@@ -107,6 +107,7 @@ def test_a_switch_means_to_the_shim_what_it_means_to_the_device(fake, cases, wor
     assert (done.returncode != 0) == blocks
 
 
+@pytest.mark.slow
 def test_separate_compilation_and_a_stream_for_each_thread(either, tmp_path):
     program = cuda_kit.nvcc(
         tmp_path / "rdc", PROGRAMS / "cases.cu", *SHARED, "-rdc=true", "--default-stream=per-thread"

@@ -145,7 +145,7 @@ def await_ranks(slurm, job, run, count):
     rig.wait_until(lambda: slurm.log(job).count(f"ready {run}") == count, rig.PATIENCE)
 
 
-def start_again_now(slurm, job):
+def check_why_and_start_again(slurm, job):
     slurm.wait_for(job, "PENDING")
     assert "queued again" in slurm.why(job)["meaning"]
     slurm.start_again(job)
@@ -166,7 +166,7 @@ def test_a_job_is_queued_again_as_often_as_it_may_and_keeps_its_log(slurm):
         await_ranks(slurm, job, run, 4)
         slurm.output("scancel", "--signal=USR1", "--batch", job)
         if run == 0:
-            start_again_now(slurm, job)
+            check_why_and_start_again(slurm, job)
     output = slurm.result(job)
     assert after("saved", output) == [f"{run}/{rank}/1" for run in (0, 1) for rank in range(4)]
     assert "not queued again" in output and slurm.why(job)["restarts"] == 1
@@ -177,7 +177,7 @@ def test_a_preempted_job_waits_and_is_judged_by_its_last_run(slurm):
     job = slurm.submit("-N2", "--exclusive", "--open-mode=append", "--wrap", f"{line}; exit 3")
     await_ranks(slurm, job, 0, 1)
     slurm.output("srun", "-p", "urgent", "true")
-    start_again_now(slurm, job)
+    check_why_and_start_again(slurm, job)
     assert "PREEMPTION" in slurm.result(job)
     found = slurm.why(job)
     assert (found["exit_code"], found["diagnosis"]["cause"]) == (3, "disk-full")

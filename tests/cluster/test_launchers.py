@@ -256,6 +256,8 @@ def test_a_watch_around_launch_tells_a_hang_from_quiet_work(node, tmp_path):
         lines = list(itertools.takewhile(lambda line: "in barrier" not in line, job.stdout))
         job.terminate()
     working, _, rest = "".join(lines).rpartition("started")[2].partition("stepped")
+    # A slow import is quiet too, and the end of that is told a moment after the first line.
+    working = working.replace("outboard: The job is printing again.", "")
     assert not working.strip() and rest.endswith(f"Rank 1 on solo is at {script}:9.\n"), lines
 
 

@@ -102,7 +102,8 @@ def _build(folder):
         Path(scratch, "versions").write_text(f"{_COMPILER} {{}};")
         naming = f"-Wl,-soname,{_COMPILER},--version-script,{scratch}/versions,--no-as-needed"
         subprocess.run(["c++", "-shared", naming, library, "-o", built / _COMPILER], check=True)
-        (built / "libcuda.so").symlink_to(library.name)
+        for name in ("libcuda.so", "libcublas.so.13", "libcublasLt.so.13"):
+            (built / name).symlink_to(library.name)  # The last two are for the shim's server.
         built.rename(folder)
 
 

@@ -155,6 +155,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp* out, int device) {
   *out = {};
   strcpy(out->name, "Stand-in H100");
   out->uuid.bytes[15] = 1 + device;
+  out->pciBusID = device;
   out->totalGlobalMem = kMemoryBytes;
   out->major = attribute(cudaDevAttrComputeCapabilityMajor);
   out->multiProcessorCount = attribute(cudaDevAttrMultiProcessorCount);
@@ -201,8 +202,8 @@ CUresult cuGetErrorString(CUresult error, const char** text) {
 }
 
 // The driver numbers attributes as the runtime does.
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice) {
-  return *value = attribute(name), CUDA_SUCCESS;
+CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute name, CUdevice device) {
+  return *value = name == CU_DEVICE_ATTRIBUTE_PCI_BUS_ID ? device : attribute(name), CUDA_SUCCESS;
 }
 
 CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* is_active) {

@@ -1,10 +1,27 @@
-// Loading and launching kernels. A launch is counted, and does nothing.
+// Loading and launching kernels. A launch is counted, may be recorded, and does nothing.
 #include <cuda.h>
 #include <nvrtc.h>
+
+#include <utility>
 
 #include "state.h"
 
 using namespace stand_in;
+
+struct CUmod_st {
+  const void* unread_image;
+  Layouts layouts;
+};
+struct CUfunc_st {
+  CUmodule module;
+  std::string name;
+
+  const Layout& layout() const {
+    const Lock lock(mutex);
+    if (module->unread_image) module->layouts = layouts_in(std::exchange(module->unread_image, nullptr));
+    return module->layouts[name];
+  }
+};
 
 namespace {
 
@@ -14,6 +31,15 @@ struct Configuration {
   cudaStream_t stream;
 };
 thread_local Configuration pushed;
+auto& registered = *new std::map<const void*, CUfunction>;  // By stub, and only when recording.
+
+void record_launch(CUfunction function, dim3 grid, dim3 block, size_t shared_bytes,
+                   void** arguments, void** extra = nullptr) {
+  std::vector parts{bytes_of(grid), bytes_of(block), bytes_of(shared_bytes)};
+  for (const auto& [offset, size] : function->layout())
+    parts.emplace_back(arguments ? (char*)*arguments++ : (char*)extra[1] + offset, size);
+  record(function->name, parts);
+}
 
 cudaError_t launch(cudaStream_t stream) {
   const cudaError_t error = enqueue(stream, nullptr);
@@ -29,7 +55,17 @@ cudaError_t launch(cudaStream_t stream) {
 // What nvcc makes of <<<...>>>, as declared in crt/host_runtime.h and crt/device_functions.h.
 extern "C" {
 
-void** __cudaRegisterFatBinary(void*) { return new_handle<void**>(); }
+void** __cudaRegisterFatBinary(void* wrapper) {
+  return reinterpret_cast<void**>(new CUmod_st{static_cast<void**>(wrapper)[1]});
+}
+
+void __cudaRegisterFunction(CUmodule module, const void* stub, char*, const char* name) {
+  if (is_recording()) registered[stub] = new CUfunc_st{module, name};
+}
+
+cudaError_t __cudaGetKernel(const void** kernel, const void* stub) {
+  return *kernel = stub, cudaSuccess;
+}
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes,
                                      cudaStream_t stream) {
@@ -42,27 +78,40 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared_b
   return *static_cast<cudaStream_t*>(stream) = pushed.stream, cudaSuccess;
 }
 
-cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, size_t, cudaStream_t stream) {
+cudaError_t __cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments,
+                               size_t shared_bytes, cudaStream_t stream) {
+  if (is_recording()) record_launch(registered.at(stub), grid, block, shared_bytes, arguments);
   return launch(stream);
 }
 
 }  // extern "C"
 
-cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, cudaStream_t stream) {
-  return launch(stream);
+cudaError_t cudaLaunchKernel(const void* stub, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  return __cudaLaunchKernel(stub, grid, block, arguments, shared_bytes, stream);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* configuration, const void*, void**) {
-  return launch(configuration->stream);
+cudaError_t cudaLaunchCooperativeKernel(const void* stub, dim3 grid, dim3 block, void** arguments,
+                                        size_t shared_bytes, cudaStream_t stream) {
+  return __cudaLaunchKernel(stub, grid, block, arguments, shared_bytes, stream);
 }
 
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
-                        unsigned, CUstream stream, void**, void**) {
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void* stub, void** arguments) {
+  return __cudaLaunchKernel(stub, c->gridDim, c->blockDim, arguments, c->dynamicSmemBytes, c->stream);
+}
+
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                        unsigned by, unsigned bz, unsigned shared_bytes, CUstream stream,
+                        void** arguments, void** extra) {
+  if (is_recording())
+    record_launch(function, {gx, gy, gz}, {bx, by, bz}, shared_bytes, arguments, extra);
   return CUresult(launch(stream));
 }
 
-CUresult cuLaunchKernelEx(const CUlaunchConfig* configuration, CUfunction, void**, void**) {
-  return CUresult(launch(configuration->hStream));
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments,
+                          void** extra) {
+  return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY,
+                        c->blockDimZ, c->sharedMemBytes, c->hStream, arguments, extra);
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
@@ -75,10 +124,20 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
 }
 
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute name, CUfunction) {
-  *value = name == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK ? 1024
-           : name == CU_FUNC_ATTRIBUTE_NUM_REGS            ? 32
-                                                           : 0;
+  cudaFuncAttributes all;
+  cudaFuncGetAttributes(&all, nullptr);
+  *value = name == CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK           ? all.maxThreadsPerBlock
+           : name == CU_FUNC_ATTRIBUTE_NUM_REGS                      ? all.numRegs
+           : name == CU_FUNC_ATTRIBUTE_PTX_VERSION                   ? all.ptxVersion
+           : name == CU_FUNC_ATTRIBUTE_BINARY_VERSION                ? all.binaryVersion
+           : name == CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES ? all.maxDynamicSharedSizeBytes
+                                                                     : 0;
   return CUDA_SUCCESS;
+}
+
+CUresult cuFuncGetParamInfo(CUfunction function, size_t index, size_t* offset, size_t* size) {
+  if (index >= function->layout().size()) return CUDA_ERROR_INVALID_VALUE;
+  return std::tie(*offset, *size) = function->layout()[index], CUDA_SUCCESS;
 }
 
 cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, const void*, int, size_t) {
@@ -91,12 +150,19 @@ cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, 
   return cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, kernel, threads, bytes);
 }
 
-CUresult cuModuleLoad(CUmodule* module, const char*) {
-  return *module = new_handle<CUmodule>(), CUDA_SUCCESS;
+CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, CUfunction function,
+                                                              int threads, size_t bytes, unsigned) {
+  return CUresult(cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, bytes));
 }
+
+CUresult cuModuleLoad(CUmodule* module, const char*) { return *module = new CUmod_st{}, CUDA_SUCCESS; }
 CUresult cuModuleLoadData(CUmodule* module, const void*) { return cuModuleLoad(module, ""); }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) {
-  return *function = new_handle<CUfunction>(), CUDA_SUCCESS;
+// This one is the shim's server's, which asks for layouts.
+CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) {
+  return *module = new CUmod_st{nullptr, layouts_in(image)}, CUDA_SUCCESS;
+}
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* name) {
+  return *function = new CUfunc_st{module, name}, CUDA_SUCCESS;
 }
 
 // PyTorch compiles its rarer kernels at their first use. Nobody looks at the result.

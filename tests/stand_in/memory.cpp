@@ -19,14 +19,15 @@ using Blocks = std::map<char*, size_t>;  // Sizes, by address.
 auto* const device_blocks = new Blocks[2];
 auto& pinned_blocks = *new Blocks;
 
-char* reserve(int protection) {
+char* reserve(int protection, uintptr_t hint = 0) {
   constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  const auto start = uintptr_t(mmap(nullptr, kSpanBytes + kPageBytes, protection, flags, -1, 0));
+  const auto start = uintptr_t(mmap((void*)hint, kSpanBytes + kPageBytes, protection, flags, -1, 0));
   return reinterpret_cast<char*>((start + kPageBytes - 1) & -kPageBytes);
 }
 
 char* first_address() {
-  static char* const first = reserve(PROT_NONE);
+  // Records are compared, so there the addresses are the same in every run.
+  static char* const first = reserve(PROT_NONE, is_recording() ? uintptr_t{1} << 45 : 0);
   return first;
 }
 
@@ -103,6 +104,8 @@ cudaError_t cudaHostAlloc(void** address, size_t size, unsigned) {
   pinned_blocks[static_cast<char*>(*address)] = size;
   return cudaSuccess;
 }
+
+cudaError_t cudaMallocHost(void** address, size_t size) { return cudaHostAlloc(address, size, 0); }
 
 cudaError_t cudaFreeHost(void* address) {
   const Lock lock(mutex);

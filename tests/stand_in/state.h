@@ -6,7 +6,11 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
 
 namespace stand_in {
 
@@ -40,6 +44,17 @@ cudaError_t enter_outside_capture();
 
 // Returns the device that an address belongs to, or -1.
 int device_at(const void* address);
+
+using Layout = std::vector<std::pair<size_t, size_t>>;  // Each argument's offset and size.
+using Layouts = std::map<std::string, Layout>;          // By the kernel's name.
+Layouts layouts_in(const void* image);
+
+bool is_recording();
+void record(const std::string& name, const std::vector<std::string_view>& arguments);
+template <typename T>
+std::string_view bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof value};
+}
 
 template <typename Handle>
 Handle new_handle() {

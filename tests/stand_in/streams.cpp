@@ -176,7 +176,12 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t gr
   return cudaSuccess;
 }
 
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* ready, cudaGraph_t graph, unsigned long long flags) {
+  return cudaGraphInstantiateWithFlags(ready, graph, flags);
+}
+
 cudaError_t cudaGraphLaunch(cudaGraphExec_t graph, cudaStream_t stream) {
+  if (is_recording()) record("graph", {});
   ++panel().graph_launches;
   return enqueue(stream, [graph] {
     for (const auto& work : graph->work) work();

@@ -1,6 +1,9 @@
 """`outboard shim`: serve, build and check the CUDA shim."""
 
+import contextlib
 import sys
+import tempfile
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -47,7 +50,12 @@ def serve(
     secret, server = credentials.ensure_token(), listen(bind, port, path)
     tell_of_access(server)
     log, until_closed = (log_output, sys.stdin.fileno()) if is_private else (log_with_time, None)
-    listener.ShimListener(server, secret, log).serve(lambda: announce(server), until_closed)
+    with contextlib.ExitStack() as stack:
+        modules = folders.shim_modules()
+        if is_private:  # Its token is used once, so no later run could find them.
+            modules = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        serving = listener.ShimListener(server, secret, log, modules)
+        serving.serve(lambda: announce(server), until_closed)
 
 
 @shim.command()

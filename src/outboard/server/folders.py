@@ -22,10 +22,18 @@ def _kind() -> str:
     return "deployed" if settings.DEPLOYED.read() else "served"
 
 
-def uploads_for(token: str) -> Path:
+def name_for(token: str) -> str:
     """Whoever lacks the token cannot even learn what was sent with it."""
-    digest = hashlib.sha256(token.encode()).hexdigest()
-    return settings.cache_folder() / "uploads" / f"{_kind()}-{digest[:16]}"
+    return hashlib.sha256(token.encode()).hexdigest()[:16]
+
+
+def uploads_for(token: str) -> Path:
+    return settings.cache_folder() / "uploads" / f"{_kind()}-{name_for(token)}"
+
+
+def shim_modules() -> Path:
+    """Where the shim's server keeps its clients' GPU code."""
+    return settings.cache_folder() / "compiled" / _kind() / "modules"
 
 
 def parked_sessions() -> Path:

@@ -67,4 +67,4 @@ def variables_for(folder: Path) -> dict[str, str]:
         name: os.pathsep.join(filter(None, (str(path), os.environ.get(name))))
         for name, path in first.items()
     }
-    return joined | {settings.SHIM_FOLDER.name: str(folder)}
+    return joined | settings.startup_path() | {settings.SHIM_FOLDER.name: str(folder)}

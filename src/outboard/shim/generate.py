@@ -13,12 +13,16 @@ typedef uint64_t Id;
 typedef uint64_t DevPtr;
 typedef void* Ptr;
 typedef struct { unsigned x, y, z; } dim3;
+typedef struct { size_t width, height, depth; } Extent;
+typedef struct { DevPtr address; size_t pitch, width, height; } Pitched;
+typedef struct { int x, y, z, w, kind; } Channel;
 """
 # The words that programs and `outboard explain` look for. The rest follow from the names.
 _WORDS = {
     0: "no error",
     1: "invalid argument",
     9: "invalid configuration argument",
+    35: "CUDA driver version is insufficient for CUDA runtime version",
     46: "the remote GPU is unavailable",
     100: "no CUDA-capable device is detected",
     101: "invalid device ordinal",
@@ -26,6 +30,8 @@ _WORDS = {
     700: "an illegal memory access was encountered",
     710: "device-side assert triggered",
     801: "operation not supported",
+    900: "operation not permitted when stream is capturing",
+    901: "operation failed due to a previous error during capture",
 }
 
 
@@ -62,8 +68,10 @@ def library_source(library: Library) -> str:
             else f"{call.returns} returned = {run}; ob_leave(); return returned;"
         )
         lines.append(f"{_declared(call, symbol)} {{ {enter} {body} }}")
+    has_no_status = set((NAMES / "no-status.txt").read_text().split())
     for symbol in library.stubs:
         noting = f"ob_note_error({library.not_supported}); " * (library.name == "cudart")
+        noting += "ob_end_program(); " * (symbol in has_no_status)
         lines.append(
             f"int {symbol}(void) "
             f'{{ ob_lacks("{_bare(symbol)}"); {noting}return {library.not_supported}; }}'
@@ -105,7 +113,7 @@ def calls_header() -> str:
             "struct Entry { const char* name; int since, is_per_thread; Ptr function; };",
             "void ob_set_entries(const struct Entry* entries);",
             "void ob_enter(int is_per_thread, Ptr caller);\nvoid ob_leave(void);",
-            "void ob_lacks(const char* name);",
+            "void ob_lacks(const char* name);\nvoid ob_end_program(void);",
             "int ob_prepare_runtime(int needs_context);\nvoid ob_note_error(int error);",
             *(f"{_declared(call, f'ob_{call.symbol}')};" for call in own),
             "#pragma GCC visibility pop",
@@ -145,8 +153,11 @@ def table_source() -> str:
             f"{{Kind::k{p.kind.name.title()}, Type({p.handle}), {p.size}, {p.size_param}}}"
             for p in call.params
         )
-        typed_at = [names.index(name) if name in names else -1 for name in ("compute", "c_type")]
-        flags = (call.is_blas, call.needs_context, call.handles_errors)
+        typed_at = [
+            next((names.index(name) for name in (own, "result_type") if name in names), -1)
+            for own in ("compute", "c_type")
+        ]
+        flags = (call.is_blas, call.needs_context, call.handles_errors, call.is_upload, call.joins)
         mode = f"Mode::k{call.mode.name.title()}"
         fields = [number, f'"{call.name}"', mode, *map(int, flags), *typed_at]
         fields.append(f"{{{', '.join(params)}}}")

@@ -8,7 +8,7 @@ In[n], Out[n]        Bytes on the host. n is a number, or the name of a paramete
 Str                  Text.
 Scalar[n], Result[n] cuBLAS's: n bytes on the host, or on the device, by the pointer mode.
                      With 0, the call's compute type decides.
-Ptr, dim3            Only for calls that are answered in the client.
+Ptr, dim3, ...       Only for calls that are answered in the client.
 """
 
 import enum
@@ -17,7 +17,10 @@ from dataclasses import dataclass
 from functools import cached_property
 
 CUDA_VERSION = 13000
-HANDLES = ("Context", "Module", "Function", "Stream", "Event", "Link", "Library", "Kernel", "Blas")
+HANDLES = (
+    *("Context", "Module", "Function", "Stream", "Event", "Link", "Library", "Kernel", "Blas"),
+    *("Graph", "GraphExec", "Pool"),
+)
 SIZES = {
     "uint8_t": 1,
     "uint16_t": 2,
@@ -29,6 +32,8 @@ SIZES = {
     "DevPtr": 8,
     "Ptr": 8,
     "dim3": 12,
+    "Extent": 24,
+    "Pitched": 32,
 }
 
 
@@ -37,6 +42,7 @@ class Mode(enum.Enum):
     BATCH = "queued, with no wait"
     FIRST = "waits once for each distinct set of arguments"
     WAIT = "waits"
+    NOTICE = "is answered later, with no wait"
 
 
 class Kind(enum.IntEnum):
@@ -97,6 +103,8 @@ class Call:
     needs_context: bool = True
     allows_null: bool = False  # Its first result may be a null pointer.
     handles_errors: bool = False  # It runs after a failure, and its status is no new error.
+    is_upload: bool = False  # It gives a later stream synchronize no reason to wait.
+    joins: bool = False  # Several in a row travel as one record.
 
     @property
     def name(self) -> str:
@@ -112,4 +120,4 @@ class Call:
         return tuple(_param(kind, name, [name for _, name in pairs]) for kind, name in pairs)
 
 
-LOCAL, BATCH, FIRST, WAIT = Mode
+LOCAL, BATCH, FIRST, WAIT, NOTICE = Mode

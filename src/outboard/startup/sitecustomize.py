@@ -1,8 +1,8 @@
 """Commands that run a program put this folder on PYTHONPATH, so every Python below starts here.
 
-Under `outboard run` it makes cuda mean the remote GPU, once the program imports torch. Under
-`outboard watch` it lets the process be asked where it is, and notes how many GPUs it is for. Under
-`outboard profile` it traces some steps. It may run in any Python.
+Under `outboard run` it makes cuda mean the remote GPU, once the program imports torch, or with
+`--shim` turns cuDNN off. Under `outboard watch` it lets the process be asked where it is, and notes
+how many GPUs it is for. Under `outboard profile` it traces some steps. It may run in any Python.
 """
 
 import atexit
@@ -84,6 +84,8 @@ def _run_the_one_that_this_hides() -> None:
 
 if os.environ.get("OUTBOARD_CUDA_ALIAS", "0") != "0":
     _watch_for_torch()
+if os.environ.get("OUTBOARD_SHIM") and sys.version_info >= (3, 10):
+    importlib.import_module("outboard_shim").install()  # No older one has a CUDA 13 torch.
 if os.environ.get("OUTBOARD_PROFILE") and importlib.util.find_spec("outboard"):
     importlib.import_module("outboard.imports").when_imported("torch", _profile)
 if os.environ.get("OUTBOARD_WATCH"):

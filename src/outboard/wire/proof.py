@@ -31,7 +31,7 @@ class Protocol:
     version: int
 
 
-DEVICE, SHIM = Protocol(b"OBDEVICE", 5), Protocol(b"OBCUSHIM", 2)
+DEVICE, SHIM = Protocol(b"OBDEVICE", 5), Protocol(b"OBCUSHIM", 3)
 
 
 class OtherVersion(ProtocolError):

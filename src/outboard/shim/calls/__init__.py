@@ -5,7 +5,7 @@ import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from outboard.shim.calls import blas, driver, runtime
+from outboard.shim.calls import blas, requests, runtime
 from outboard.shim.rows import LOCAL, Call
 
 NAMES = Path(__file__).parent.with_name("names")
@@ -20,8 +20,8 @@ class Library:
     invalid_value: int
 
     @functools.cached_property
-    def documented(self) -> frozenset[str]:
-        """Every symbol of NVIDIA's headers that returns a status."""
+    def symbols(self) -> frozenset[str]:
+        """Every function that NVIDIA's library exports."""
         return frozenset((NAMES / f"{self.name}.txt").read_text().split())
 
     @functools.cached_property
@@ -30,23 +30,23 @@ class Library:
         found = {call.symbol: (call, False) for call in self.calls}
         for call in self.calls:
             for symbol in (f"{call.symbol}_ptsz", f"{call.symbol}_ptds"):
-                if symbol in self.documented or symbol == "__cudaLaunchKernel_ptsz":
+                if symbol in self.symbols:
                     found[symbol] = call, True
         return found
 
     @property
     def stubs(self) -> list[str]:
-        return sorted(self.documented - self.exports.keys())
+        return sorted(self.symbols - self.exports.keys())
 
 
 LIBRARIES = (
-    Library("cuda", "libcuda.so.1", driver.CALLS, 801, 1),
+    Library("cuda", "libcuda.so.1", runtime.DRIVER_CALLS, 801, 1),
     Library("cudart", "libcudart.so.13", runtime.CALLS, 801, 1),
     Library("cublas", "libcublas.so.13", blas.CALLS, 15, 7),
     Library("cublasLt", "libcublasLt.so.13", blas.LT_CALLS, 15, 7),
 )
 # A call's number on the wire is its place here.
 FORWARDED = tuple(
-    call for call in (*driver.REQUESTS, *driver.CALLS, *blas.CALLS) if call.mode is not LOCAL
+    call for call in (*requests.CALLS, *runtime.DRIVER_CALLS, *blas.CALLS) if call.mode is not LOCAL
 )
 TABLE_HASH = hashlib.sha256(repr(FORWARDED).encode()).hexdigest()[:16]

@@ -33,6 +33,8 @@ _ROUTINES = {
     "gemmBatched": _GEMM.format(_A, _B, _C) + ", int count",
     "gemmStridedBatched": _strided(_A, _B, _C),
 }
+_COMPLEX_ROUTINES = {name: text for name, text in _ROUTINES.items() if "Result" not in text}
+_COMPLEX_ROUTINES |= dict.fromkeys(("dotu_v2", "dotc_v2"), _ROUTINES["dot_v2"])
 
 
 def _routine(name: str, signature: str, scalar_bytes: int) -> Call:
@@ -47,6 +49,7 @@ CALLS = (
     Call("cublasCreate_v2", "Blas* handle", WAIT, by_hand=True),
     Call("cublasDestroy_v2", "~Blas handle", BATCH),
     Call("cublasGetVersion_v2", "Blas handle, int* version", FIRST),
+    Call("cublasGetCudartVersion", "", returns="size_t"),
     Call("cublasGetStatusName", "int status", returns="const char*"),
     Call("cublasGetStatusString", "int status", returns="const char*"),
     Call("cublasSetStream_v2", "Blas handle, Stream stream", BATCH, by_hand=True),
@@ -55,6 +58,7 @@ CALLS = (
     Call("cublasGetPointerMode_v2", "Blas handle, int* mode"),
     Call("cublasSetMathMode", "Blas handle, int mode", FIRST, by_hand=True),
     Call("cublasGetMathMode", "Blas handle, int* mode"),
+    Call("cublasSetSmCountTarget", "Blas handle, int count", FIRST),
     Call("cublasSetWorkspace_v2", "Blas handle, DevPtr workspace, size_t size", FIRST),
     *(
         Call(f"cublas{way}{shape}{when}", signature + ", Stream stream" * bool(when))
@@ -68,6 +72,18 @@ CALLS = (
         _routine(f"H{name.removesuffix('_v2')}", signature, 2)
         for name, signature in _ROUTINES.items()
         if "gemm" in name
+    ),
+    *(
+        _routine(f"{letter}{name}", signature, size)
+        for letter, size in (("C", 8), ("Z", 16))
+        for name, signature in _COMPLEX_ROUTINES.items()
+    ),
+    _routine("SgemmEx", _GEMM.format(*_TYPED), 4),
+    _routine(
+        "DotEx",
+        "int n, DevPtr x, int x_type, int incx, DevPtr y, int y_type, int incy, Result[N] result, "
+        "int result_type, int execution_type",
+        0,
     ),
     _routine("GemmEx", f"{_GEMM.format(*_TYPED)}, {_COMPUTE}", 0),
     _routine("GemmBatchedEx", f"{_GEMM.format(*_TYPED)}, int count, {_COMPUTE}", 0),
@@ -84,6 +100,7 @@ LT_CALLS = (
     Call("cublasLtCreate", "Ptr* handle"),
     Call("cublasLtDestroy", "Ptr handle"),
     Call("cublasLtGetVersion", "", returns="size_t"),
+    Call("cublasLtGetCudartVersion", "", returns="size_t"),
     Call("cublasLtGetStatusName", "int status", returns="const char*"),
     Call("cublasLtGetStatusString", "int status", returns="const char*"),
     Call(

@@ -1,7 +1,16 @@
-"""libcuda, and the requests of our own that its calls are made of."""
+"""libcuda, but for its graphs and memory pools."""
 
 from outboard.shim.rows import BATCH, FIRST, WAIT, Call
 
+_PEERS = "DevPtr to, Context to_context, DevPtr from, Context from_context, size_t size"
+_FILLS = {
+    bits: f"DevPtr to, size_t pitch, {item} value, size_t width, size_t rows"
+    for bits, item in ((8, "uint8_t"), (16, "uint16_t"), (32, "unsigned"))
+}
+_LAUNCH = (
+    "Function function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, "
+    "unsigned bz, unsigned shared, Stream stream, Ptr* arguments"
+)
 CALLS = (
     Call("cuInit", "unsigned flags", since=2000),
     Call("cuDriverGetVersion", "int* version", since=2020, needs_context=False),
@@ -14,6 +23,8 @@ CALLS = (
     Call("cuGetExportTable", "Ptr* table, Ptr name", since=3000),
     Call("cuGetErrorName", "int error, Ptr* text", since=6000),
     Call("cuGetErrorString", "int error, Ptr* text", since=6000),
+    Call("cuLogsRegisterCallback", "Ptr callback, Ptr data, Ptr* handle", since=12090),
+    Call("cuLogsUnregisterCallback", "Ptr handle", since=12090),
     Call("cuProfilerStart", "", BATCH, since=4000),
     Call("cuProfilerStop", "", BATCH, since=4000),
     # Devices
@@ -48,7 +59,11 @@ CALLS = (
     ),
     Call("cuDeviceTotalMem_v2", "size_t* size, int device", FIRST, since=3020, needs_context=False),
     Call(
-        "cuDeviceCanAccessPeer", "int* can, int device, int peer", since=4000, needs_context=False
+        "cuDeviceCanAccessPeer",
+        "int* can, int device, int peer",
+        FIRST,
+        since=4000,
+        needs_context=False,
     ),
     # Contexts
     Call(
@@ -78,8 +93,9 @@ CALLS = (
     Call(
         "cuDevicePrimaryCtxGetState",
         "int device, unsigned* flags, int* is_active",
-        WAIT,
+        FIRST,
         since=7000,
+        by_hand=True,
         needs_context=False,
     ),
     Call(
@@ -87,6 +103,7 @@ CALLS = (
         "int device, unsigned flags",
         WAIT,
         since=11000,
+        by_hand=True,
         needs_context=False,
     ),
     Call(
@@ -116,7 +133,7 @@ CALLS = (
     Call("cuCtxPopCurrent_v2", "Context* context", since=4000, allows_null=True),
     Call("cuCtxGetDevice", "int* device", since=2000),
     Call("cuCtxGetDevice_v2", "int* device, Context context", since=13000),
-    Call("cuCtxSynchronize", "", WAIT, since=2000),
+    Call("cuCtxSynchronize", "", WAIT, since=2000, by_hand=True),
     Call("cuCtxSynchronize_v2", "Context context", since=13000),
     Call("cuCtxGetApiVersion", "Context context, unsigned* version", FIRST, since=3020),
     Call("cuCtxGetLimit", "size_t* value, int limit", WAIT, since=3010),
@@ -128,6 +145,8 @@ CALLS = (
         since=5050,
         allows_null=True,
     ),
+    Call("cuCtxEnablePeerAccess", "Context peer, unsigned flags", since=4000),
+    Call("cuCtxDisablePeerAccess", "Context peer", since=4000),
     # Memory
     Call("cuMemAlloc_v2", "DevPtr* address, size_t size", WAIT, since=3020, by_hand=True),
     Call(
@@ -138,7 +157,7 @@ CALLS = (
         by_hand=True,
     ),
     Call("cuMemFree_v2", "DevPtr address", BATCH, since=3020, by_hand=True),
-    Call("cuMemGetInfo_v2", "size_t* free, size_t* total", WAIT, since=3020),
+    Call("cuMemGetInfo_v2", "size_t* free, size_t* total", WAIT, since=3020, by_hand=True),
     Call(
         "cuMemGetAddressRange_v2",
         "DevPtr* base, size_t* size, DevPtr address",
@@ -172,6 +191,14 @@ CALLS = (
     ),
     Call("cuMemcpy2D_v2", "In[128] copy", since=3020),
     Call("cuMemcpy2DAsync_v2", "In[128] copy, Stream stream", BATCH, since=3020, by_hand=True),
+    Call("cuMemcpy2DUnaligned_v2", "In[128] copy", since=3020),
+    Call("cuMemcpyPeer", _PEERS, since=4000),
+    Call("cuMemcpyPeerAsync", f"{_PEERS}, Stream stream", BATCH, since=4000, by_hand=True),
+    *(Call(f"cuMemsetD2D{bits}_v2", fill, since=3020) for bits, fill in _FILLS.items()),
+    *(
+        Call(f"cuMemsetD2D{bits}Async", f"{fill}, Stream stream", BATCH, since=3020, by_hand=True)
+        for bits, fill in _FILLS.items()
+    ),
     Call("cuMemsetD8_v2", "DevPtr to, uint8_t value, size_t count", since=3020),
     Call("cuMemsetD16_v2", "DevPtr to, uint16_t value, size_t count", since=3020),
     Call("cuMemsetD32_v2", "DevPtr to, unsigned value, size_t count", since=3020),
@@ -252,25 +279,27 @@ CALLS = (
         "Kernel kernel, size_t index, size_t* offset, size_t* size",
         since=12040,
     ),
-    Call("cuFuncGetAttribute", "int* value, int attribute, Function function", FIRST, since=2020),
+    Call("cuFuncGetAttribute", "int* value, int attribute, Function function", since=2020),
     Call(
         "cuFuncSetAttribute",
         "Function function, int attribute, int value",
-        WAIT,
+        FIRST,
         since=9000,
         by_hand=True,
     ),
-    Call("cuFuncSetCacheConfig", "Function function, int config", BATCH, since=3000),
+    Call("cuFuncSetCacheConfig", "Function function, int config", BATCH, since=3000, by_hand=True),
     Call(
         "cuFuncGetParamInfo",
         "Function function, size_t index, size_t* offset, size_t* size",
         since=12040,
     ),
+    Call("cuLaunchKernel", f"{_LAUNCH}, Ptr* extra", since=4000),
+    Call("cuLaunchCooperativeKernel", _LAUNCH, since=9000),
     Call(
-        "cuLaunchKernel",
-        "Function function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, "
-        "unsigned bz, unsigned shared, Stream stream, Ptr* arguments, Ptr* extra",
-        since=4000,
+        "cuTensorMapEncodeTiled",
+        "Out[128] map, int type, unsigned rank, DevPtr address, size_t* sizes, size_t* strides, "
+        "unsigned* box, unsigned* steps, int interleave, int swizzle, int promotion, int fill",
+        since=12000,
     ),
     Call(
         "cuLaunchKernelEx",
@@ -287,6 +316,7 @@ CALLS = (
         "int* blocks, Function function, int threads, size_t shared, unsigned flags",
         FIRST,
         since=7000,
+        by_hand=True,
     ),
     Call(
         "cuOccupancyMaxPotentialBlockSize",
@@ -310,68 +340,33 @@ CALLS = (
         since=5050,
         by_hand=True,
     ),
-    Call("cuStreamDestroy_v2", "~Stream stream", BATCH, since=4000),
-    Call("cuStreamSynchronize", "Stream stream", WAIT, since=2000),
-    Call("cuStreamQuery", "Stream stream", WAIT, since=2000),
-    Call("cuStreamWaitEvent", "Stream stream, Event event, unsigned flags", BATCH, since=3020),
+    Call("cuStreamDestroy_v2", "~Stream stream", BATCH, since=4000, by_hand=True),
+    Call("cuStreamSynchronize", "Stream stream", WAIT, since=2000, by_hand=True),
+    Call("cuStreamQuery", "Stream stream", WAIT, since=2000, by_hand=True),
+    Call(
+        "cuStreamWaitEvent",
+        "Stream stream, Event event, unsigned flags",
+        BATCH,
+        since=3020,
+        by_hand=True,
+    ),
     Call("cuStreamGetCtx", "Stream stream, Context* context", since=9020),
     Call("cuStreamGetCtx_v2", "Stream stream, Context* context, Ptr* green", since=12050),
     Call("cuStreamGetFlags", "Stream stream, unsigned* flags", FIRST, since=5050),
     Call("cuStreamGetPriority", "Stream stream, int* priority", FIRST, since=5050),
-    Call("cuStreamIsCapturing", "Stream stream, int* status", since=10000),
+    Call("cuStreamGetDevice", "Stream stream, int* device", since=12080),
     Call("cuEventCreate", "Event* event, unsigned flags", BATCH, since=2000, by_hand=True),
-    Call("cuEventDestroy_v2", "~Event event", BATCH, since=4000),
-    Call("cuEventRecord", "Event event, Stream stream", BATCH, since=2000),
+    Call("cuEventDestroy_v2", "~Event event", BATCH, since=4000, by_hand=True),
+    Call("cuEventRecord", "Event event, Stream stream", BATCH, since=2000, by_hand=True),
     Call(
-        "cuEventRecordWithFlags", "Event event, Stream stream, unsigned flags", BATCH, since=11010
+        "cuEventRecordWithFlags",
+        "Event event, Stream stream, unsigned flags",
+        BATCH,
+        since=11010,
+        by_hand=True,
     ),
-    Call("cuEventQuery", "Event event", WAIT, since=2000),
-    Call("cuEventSynchronize", "Event event", WAIT, since=2000),
+    Call("cuEventQuery", "Event event", WAIT, since=2000, by_hand=True),
+    Call("cuEventSynchronize", "Event event", WAIT, since=2000, by_hand=True),
     Call("cuEventElapsedTime", "float* ms, Event start, Event end", WAIT, since=2000),
     Call("cuEventElapsedTime_v2", "float* ms, Event start, Event end", since=12080),
-)
-# Each is a method of server/requests.py. No library exports them.
-REQUESTS = (
-    Call("describe", "", WAIT, needs_context=False),
-    Call("drain", "", WAIT, needs_context=False, handles_errors=True),
-    Call(
-        "upload",
-        "Stream stream, DevPtr to, size_t pitch, size_t rows, int is_sync, size_t size, In[size] "
-        "data",
-        BATCH,
-    ),
-    Call(
-        "download",
-        "Stream stream, DevPtr from, size_t pitch, size_t rows, size_t size, Out[size] data",
-        WAIT,
-    ),
-    Call(
-        "load",
-        "Module* module, size_t size, In[size] image, size_t option_size, In[option_size] options",
-        WAIT,
-    ),
-    Call("look_up", "Function* function, Module module, Str name", WAIT),
-    Call(
-        "launch",
-        "Function function, Stream stream, In[28] shape, size_t size, In[size] arguments",
-        BATCH,
-    ),
-    Call("start_link", "Link* link, size_t size, In[size] options", WAIT),
-    Call(
-        "add_to_link",
-        "Link link, int kind, Str name, size_t size, In[size] data, size_t option_size, "
-        "In[option_size] options",
-        WAIT,
-    ),
-    Call("complete_link", "Link link", WAIT),
-    Call("lt_attribute", "size_t size, In[size] descriptor, int attribute", FIRST),
-    Call("lt_heuristic", "size_t size, In[size] descriptors, int count", FIRST),
-    Call(
-        "lt_matmul",
-        "Stream stream, size_t size, In[size] descriptors, In[32] scalars, DevPtr alpha, DevPtr "
-        "beta, DevPtr a, DevPtr b, DevPtr c, DevPtr d, size_t algo_size, In[algo_size] algo, "
-        "DevPtr workspace, size_t workspace_size",
-        FIRST,
-    ),
-    Call("lt_version", "", FIRST),
 )

@@ -1,9 +1,14 @@
 """libcudart. None of its calls travels: each is made of the driver's."""
 
-from outboard.shim.calls import driver
+from outboard.shim.calls import driver, graphs, pools
 from outboard.shim.rows import Call
 
-_DRIVER = {call.symbol: call for call in driver.CALLS}
+DRIVER_CALLS = (*driver.CALLS, *graphs.CALLS, *pools.CALLS)
+_DRIVER = {call.symbol: call for call in DRIVER_CALLS}
+_PEERS = "DevPtr to, int to_device, DevPtr from, int from_device, size_t size"
+_FILL_2D = "DevPtr to, size_t pitch, int value, size_t width, size_t rows"
+_FILL_3D = "Pitched to, int value, Extent extent"
+_LAUNCH = "Function function, dim3 grid, dim3 block, Ptr* arguments, size_t shared, Stream stream"
 
 
 def _twin(symbol: str, of: str) -> Call:
@@ -15,6 +20,10 @@ def _twin(symbol: str, of: str) -> Call:
         needs_context=row.needs_context,
         allows_null=row.allows_null,
     )
+
+
+def _twins(*names: str) -> list[Call]:
+    return [_twin(f"cuda{name}", f"cu{name}") for name in names]
 
 
 CALLS = (
@@ -53,7 +62,7 @@ CALLS = (
     Call("cudaPeekAtLastError", "", handles_errors=True),
     Call("cudaGetErrorName", "int error", returns="const char*"),
     Call("cudaGetErrorString", "int error", returns="const char*"),
-    _twin("cudaDriverGetVersion", "cuDriverGetVersion"),
+    Call("cudaDriverGetVersion", "int* version"),
     Call("cudaRuntimeGetVersion", "int* version"),
     Call("cudaGetDriverEntryPoint", "Str name, Ptr* function, size_t flags, int* found"),
     Call(
@@ -76,10 +85,19 @@ CALLS = (
     _twin("cudaDeviceGetStreamPriorityRange", "cuCtxGetStreamPriorityRange"),
     _twin("cudaDeviceSynchronize", "cuCtxSynchronize"),
     Call("cudaDeviceReset", ""),
+    Call("cudaDeviceEnablePeerAccess", "int peer, unsigned flags"),
+    Call("cudaDeviceDisablePeerAccess", "int peer"),
     # Memory
     Call("cudaMalloc", "DevPtr* address, size_t size"),
     Call("cudaMallocPitch", "DevPtr* address, size_t* pitch, size_t width, size_t rows"),
+    Call("cudaMalloc3D", "Pitched* made, Extent extent"),
     _twin("cudaFree", "cuMemFree_v2"),
+    _twin("cudaMallocAsync", "cuMemAllocAsync"),
+    _twin("cudaMallocFromPoolAsync", "cuMemAllocFromPoolAsync"),
+    _twin("cudaFreeAsync", "cuMemFreeAsync"),
+    *_twins("DeviceGetDefaultMemPool", "DeviceGetMemPool", "MemPoolCreate", "MemPoolDestroy"),
+    *_twins("MemPoolTrimTo", "MemPoolGetAttribute", "MemPoolSetAttribute", "MemPoolSetAccess"),
+    Call("cudaCreateChannelDesc", "int x, int y, int z, int w, int kind", returns="Channel"),
     _twin("cudaMemGetInfo", "cuMemGetInfo_v2"),
     _twin("cudaMallocHost", "cuMemAllocHost_v2"),
     _twin("cudaHostAlloc", "cuMemHostAlloc"),
@@ -99,6 +117,12 @@ CALLS = (
         "DevPtr to, size_t to_pitch, DevPtr from, size_t from_pitch, size_t width, size_t rows, "
         "int kind, Stream stream",
     ),
+    Call("cudaMemcpy3D", "In[160] copy"),
+    Call("cudaMemcpy3DAsync", "In[160] copy, Stream stream"),
+    Call("cudaMemcpyPeer", _PEERS),
+    Call("cudaMemcpyPeerAsync", f"{_PEERS}, Stream stream"),
+    Call("cudaMemcpy3DPeer", "In[168] copy"),
+    Call("cudaMemcpy3DPeerAsync", "In[168] copy, Stream stream"),
     Call("cudaMemcpyToSymbol", "Ptr symbol, DevPtr from, size_t size, size_t offset, int kind"),
     Call(
         "cudaMemcpyToSymbolAsync",
@@ -117,11 +141,17 @@ CALLS = (
         "DevPtr to, int value, size_t count, Stream stream",
         alias="cuMemsetD8Async",
     ),
+    Call("cudaMemset2D", _FILL_2D, alias="cuMemsetD2D8_v2"),
+    Call("cudaMemset2DAsync", f"{_FILL_2D}, Stream stream", alias="cuMemsetD2D8Async"),
+    Call("cudaMemset3D", _FILL_3D),
+    Call("cudaMemset3DAsync", f"{_FILL_3D}, Stream stream"),
     # Kernels. The core takes a kernel's stub for a function.
-    Call(
-        "cudaLaunchKernel",
-        "Function function, dim3 grid, dim3 block, Ptr* arguments, size_t shared, Stream stream",
-    ),
+    Call("cudaLaunchKernel", _LAUNCH),
+    Call("cudaLaunchCooperativeKernel", _LAUNCH),
+    Call("cudaGetKernel", "Kernel* kernel, Ptr stub", alias="__cudaGetKernel"),
+    _twin("cudaGetFuncBySymbol", "cuKernelGetFunction"),
+    *_twins("LibraryLoadData", "LibraryGetKernel", "LibraryGetGlobal", "LibraryUnload"),
+    Call("cudaKernelSetAttributeForDevice", "Kernel kernel, int attribute, int value, int device"),
     Call("cudaLaunchKernelExC", "In[56] config, Function function, Ptr* arguments"),
     Call("cudaFuncGetAttributes", "Out[144] attributes, Function function"),
     _twin("cudaFuncSetAttribute", "cuFuncSetAttribute"),
@@ -145,7 +175,7 @@ CALLS = (
     _twin("cudaStreamWaitEvent", "cuStreamWaitEvent"),
     _twin("cudaStreamGetFlags", "cuStreamGetFlags"),
     _twin("cudaStreamGetPriority", "cuStreamGetPriority"),
-    _twin("cudaStreamIsCapturing", "cuStreamIsCapturing"),
+    _twin("cudaStreamGetDevice", "cuStreamGetDevice"),
     Call("cudaEventCreate", "Event* event"),
     _twin("cudaEventCreateWithFlags", "cuEventCreate"),
     _twin("cudaEventDestroy", "cuEventDestroy_v2"),
@@ -154,4 +184,13 @@ CALLS = (
     _twin("cudaEventQuery", "cuEventQuery"),
     _twin("cudaEventSynchronize", "cuEventSynchronize"),
     _twin("cudaEventElapsedTime", "cuEventElapsedTime"),
+    # Graphs
+    _twin("cudaStreamBeginCapture", "cuStreamBeginCapture_v2"),
+    _twin("cudaStreamGetCaptureInfo", "cuStreamGetCaptureInfo_v3"),
+    _twin("cudaGraphInstantiate", "cuGraphInstantiateWithFlags"),
+    _twin("cudaGraphExecUpdate", "cuGraphExecUpdate_v2"),
+    *_twins("StreamEndCapture", "StreamIsCapturing", "ThreadExchangeStreamCaptureMode"),
+    *_twins("GraphClone", "GraphGetNodes", "GraphDestroy", "GraphInstantiateWithFlags"),
+    *_twins("GraphUpload", "GraphLaunch", "GraphExecDestroy", "DeviceGraphMemTrim"),
+    *_twins("DeviceGetGraphMemAttribute", "DeviceSetGraphMemAttribute"),
 )

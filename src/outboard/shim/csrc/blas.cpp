@@ -41,11 +41,15 @@ const char* ob_cublasGetStatusName(int status) {
   return names.count(status) ? names.at(status) : "unknown status";
 }
 
+size_t ob_cublasGetCudartVersion() { return kCudaVersion; }
+size_t ob_cublasLtGetCudartVersion() { return kCudaVersion; }
+
 const char* ob_cublasGetStatusString(int status) { return ob_cublasGetStatusName(status); }
 const char* ob_cublasLtGetStatusName(int status) { return ob_cublasGetStatusName(status); }
 const char* ob_cublasLtGetStatusString(int status) { return ob_cublasGetStatusName(status); }
 
 int ob_cublasSetStream_v2(Id handle, Id stream) {
+  if (resolve_stream(stream)) return kBlasNotInitialized;
   TRY(send_cublasSetStream_v2(handle, stream));
   return give(&state.objects[handle].stream, stream);
 }

@@ -1,22 +1,16 @@
-// Devices, contexts, streams and events.
+// Devices and contexts, and making streams and events.
 #include "core.h"
 
 namespace outboard {
 namespace {
 
 constexpr size_t kAttributes = 160;
-// Mapped and managed memory, cooperative and cluster launches, pools, virtual memory and IPC.
-constexpr int kAbsentFeatures[] = {19,  83,  88,  89,  91,  92,  93,  94,  95,  96,
-                                   100, 101, 102, 103, 114, 115, 116, 119, 120, 122,
-                                   123, 124, 125, 128, 132, 141, 142, 143, 144, 145};
-
-int check_device(int device) {
-  TRY(link_status());
-  return device >= 0 && size_t(device) < state.devices.size() ? 0 : kInvalidDevice;
-}
+// Mapped, managed and virtual memory, pools on the host, and IPC.
+constexpr int kAbsentFeatures[] = {19,  83,  88,  89,  91,  92,  93,  94,  96,  100, 101, 102, 103, 114,
+                                   116, 119, 122, 123, 124, 125, 128, 132, 141, 142, 143, 144, 145};
 
 void forget_context(Id context) {
-  forget_memory(context);
+  forget_memory(context), forget_progress(context), forget_captures(context);
   for (auto each = state.objects.begin(); each != state.objects.end();)
     each = each->second.context == context ? state.objects.erase(each) : std::next(each);
   state.first_replies.clear();
@@ -29,6 +23,7 @@ void note_context(Id context, int device) {
 int end_primary(int device, int (*send)(int)) {
   Device& own = state.devices[device];
   if (!find(own.primary, Type::kContext)) return 0;
+  release_spare_blocks();
   state.poison = 0;  // If it was another context's, the next wait says so again.
   const int status = send(device);
   forget_context(own.primary);
@@ -38,6 +33,11 @@ int end_primary(int device, int (*send)(int)) {
 }  // namespace
 
 Id current_context() { return this_thread().contexts.empty() ? 0 : this_thread().contexts.back(); }
+
+int check_device(int device) {
+  TRY(link_status());
+  return device >= 0 && size_t(device) < state.devices.size() ? 0 : kInvalidDevice;
+}
 
 int check_context(Id context) {
   TRY(link_status());
@@ -102,23 +102,14 @@ int ob_cuDeviceComputeCapability(int* major, int* minor, int device) {
   return ob_cuDeviceGetAttribute(minor, 76, device);
 }
 
-int ob_cuDeviceCanAccessPeer(int* can, int device, int peer) {
-  TRY(check_device(device));
-  TRY(check_device(peer));
-  return give(can, 0);  // It cannot be enabled. Copies between devices work.
-}
-
 int ob_cuDevicePrimaryCtxRetain(Id* context, int device) {
   TRY(check_device(device));
   if (!context) return kInvalidValue;
   Device& own = state.devices[device];
   if (!find(own.primary, Type::kContext)) {
     // It keeps its id over a reset, as threads may still have it current.
-    const Id last = state.last_id, kept = own.primary;
-    if (kept) state.last_id = kept - 1;
-    const int status = send_cuDevicePrimaryCtxRetain(&own.primary, device);
-    if (kept) state.last_id = last;
-    TRY(status);
+    state.made_id = own.primary;
+    TRY(send_cuDevicePrimaryCtxRetain(&own.primary, device));
     note_context(own.primary, device);
   }
   ++own.retained;
@@ -135,6 +126,18 @@ int ob_cuDevicePrimaryCtxRelease_v2(int device) {
 int ob_cuDevicePrimaryCtxReset_v2(int device) {
   TRY(check_device(device));
   return end_primary(device, send_cuDevicePrimaryCtxReset_v2);
+}
+
+// PyTorch asks this at every step.
+int ob_cuDevicePrimaryCtxGetState(int device, unsigned* flags, int* is_active) {
+  TRY(check_device(device));
+  TRY(send_cuDevicePrimaryCtxGetState(device, flags, nullptr));
+  return give(is_active, find(state.devices[device].primary, Type::kContext) != nullptr);
+}
+
+int ob_cuDevicePrimaryCtxSetFlags_v2(int device, unsigned flags) {
+  state.first_replies.clear();
+  return send_cuDevicePrimaryCtxSetFlags_v2(device, flags);
 }
 
 int ob_cuCtxCreate_v2(Id* context, unsigned flags, int device) {
@@ -156,6 +159,7 @@ int ob_cuCtxCreate_v4(Id* context, Ptr options, unsigned flags, int device) {
 int ob_cuCtxDestroy_v2(Id context) {
   const Object* found = find(context, Type::kContext);
   if (!found || state.devices[found->device].primary == context) return kInvalidContext;
+  release_spare_blocks();
   state.poison = 0;
   const int status = send_cuCtxDestroy_v2(context);
   forget_context(context);
@@ -195,17 +199,18 @@ int ob_cuCtxGetDevice_v2(int* device, Id context) {
 
 int ob_cuCtxGetDevice(int* device) { return ob_cuCtxGetDevice_v2(device, 0); }
 
-int ob_cuCtxSynchronize_v2(Id context) {
-  const Using scope(context ? context : current_context());
-  return send_cuCtxSynchronize();
+int ob_cuCtxEnablePeerAccess(Id peer, unsigned flags) {
+  return flags ? kInvalidValue : send_set_peer_access(0, peer, true);
 }
+int ob_cuCtxDisablePeerAccess(Id peer) { return send_set_peer_access(0, peer, false); }
 
 int ob_cuStreamCreate(Id* stream, unsigned flags) {
   return ob_cuStreamCreateWithPriority(stream, flags, 0);
 }
 
 int ob_cuStreamCreateWithPriority(Id* stream, unsigned flags, int priority) {
-  return flags > 1 ? kInvalidValue : send_cuStreamCreateWithPriority(stream, flags, priority);
+  TRY(flags > 1 ? kInvalidValue : send_cuStreamCreateWithPriority(stream, flags, priority));
+  return give(&state.objects[*stream].is_blocking, flags == 0);
 }
 
 int ob_cuStreamGetCtx(Id stream, Id* context) {
@@ -220,9 +225,10 @@ int ob_cuStreamGetCtx_v2(Id stream, Id* context, Ptr* green) {
   return ob_cuStreamGetCtx(stream, context);
 }
 
-int ob_cuStreamIsCapturing(Id stream, int* status) {
-  TRY(ob_cuStreamGetCtx(stream, nullptr));
-  return give(status, 0);  // A capture cannot begin.
+int ob_cuStreamGetDevice(Id stream, int* device) {
+  Id context;
+  TRY(ob_cuStreamGetCtx(stream, &context));
+  return ob_cuCtxGetDevice_v2(device, context);
 }
 
 int ob_cuEventCreate(Id* event, unsigned flags) {

@@ -1,5 +1,7 @@
 // Entering the shim, looking its calls up, and saying what it cannot do.
 #include <dlfcn.h>
+#include <execinfo.h>
+#include <unistd.h>
 
 #include <set>
 
@@ -14,6 +16,16 @@ const ErrorName* name_of(int error) {
   for (const ErrorName* each = kErrorNames; each->words; ++each)
     if (each->code == error) return each;
   return nullptr;
+}
+
+// The outermost of a library's functions on the stack is the one that the program called.
+std::string call_into(const Dl_info& library) {
+  void* frames[64];
+  std::string name;
+  for (int n = 0, count = backtrace(frames, std::size(frames)); n < count; ++n)
+    if (Dl_info at; dladdr(frames[n], &at) && at.dli_fbase == library.dli_fbase)
+      name = at.dli_sname ? at.dli_sname : "";
+  return name;
 }
 
 }  // namespace
@@ -55,6 +67,12 @@ void ob_lacks(const char* name) {
   lacks(name);
 }
 
+// For what has no way to return an error.
+void ob_end_program() {
+  fflush(nullptr);
+  _exit(1);
+}
+
 void ob_set_entries(const Entry* entries) { driver_entries = entries; }
 
 // The newest ABI that is not above the version. An unknown name is no error.
@@ -89,10 +107,9 @@ int ob_cuGetExportTable(Ptr* table, Ptr) {
   const std::string base = file.substr(file.rfind('/') + 1);
   if (base.find("nvrtc") != base.npos || base.find("nvJitLink") != base.npos)
     return kNotSupported;  // They go on without.
+  const std::string call = call_into(caller);
   if (base.rfind("libcu", 0) == 0 || base.rfind("libnccl", 0) == 0)
-    say_once(file +
-             " is NVIDIA's own library, and cannot run on the CUDA shim. For PyTorch, leave out "
-             "--shim.");
+    lacks((call.empty() ? "" : call + " of ") + "NVIDIA's " + base);
   else if (file.find("-packages/") != file.npos)
     say_once(file +
              " has the CUDA runtime linked in statically, so the shim cannot serve its package.");
@@ -102,6 +119,12 @@ int ob_cuGetExportTable(Ptr* table, Ptr) {
              "with `nvcc -cudart shared` (CMake: -DCMAKE_CUDA_RUNTIME_LIBRARY=Shared).");
   return kNotSupported;
 }
+
+// PyTorch listens to the driver's log of errors. Ours has no entries: they go to stderr.
+int ob_cuLogsRegisterCallback(Ptr callback, Ptr, Ptr* handle) {
+  return callback ? give(handle, Ptr(++state.last_id)) : kInvalidValue;
+}
+int ob_cuLogsUnregisterCallback(Ptr handle) { return handle ? 0 : kInvalidValue; }
 
 int ob_cuGetErrorName(int error, Ptr* text) {
   const ErrorName* found = name_of(error);

@@ -12,22 +12,11 @@ namespace {
 constexpr size_t kMaxFirstReplies = 1 << 14;
 constexpr uint64_t kOnHost = uint64_t{1} << 63;  // Marks a scalar's word as a size, not an address.
 
-struct Header {
-  uint32_t size;
-  uint16_t number, waits;
-  Id context;
-};
-
-bool is_blocking() {
-  static const bool is_set = read_flag("RGPU_BLOCKING");
-  return is_set;
-}
-
 size_t scalar_bytes(const Row& row, const Param& param, const uint64_t* arguments) {
   if (param.size) return param.size;
   // cublasComputeType_t, or the cudaDataType that older programs give in its place.
   const int compute = arguments[row.compute_at], result = arguments[row.type_at];
-  const bool is_half = compute == 64 || compute == 65 || compute == 2;
+  const bool is_half = compute == 64 || compute == 65 || compute == 2 || compute == 14;
   const bool is_double =
       compute == 70 || compute == 71 || compute == 79 || compute == 1 || compute == 5;
   return (is_half ? 2 : is_double ? 8 : 4) * (result == 4 || result == 5 ? 2 : 1);
@@ -37,15 +26,14 @@ size_t scalar_bytes(const Row& row, const Param& param, const uint64_t* argument
 struct Record {
   std::string words, bytes, key;
   std::vector<Span> results;
-  std::optional<Id> context;
+  std::optional<Id> context, stream;
   const Object* blas;
   Id *made, made_id, freed;
   Type made_type;
   bool must_wait;
 
   void clear() {
-    words.assign(sizeof(Header), 0);
-    bytes.clear(), key.clear(), results.clear(), context.reset();
+    words.clear(), bytes.clear(), key.clear(), results.clear(), context.reset(), stream.reset();
     blas = nullptr, made = nullptr, freed = 0, must_wait = false;
   }
 };
@@ -59,9 +47,11 @@ int resolve_handle(const Param& param, Id& id, Record& record) {
   const Object* object = is_default ? nullptr : find(id, param.type);
   if (!object && !is_default)
     return param.type == Type::kContext ? kInvalidContext : kInvalidHandle;
-  if (!record.context)
-    record.context = object ? object->context : current_context();  // The first decides.
-  if (param.type == Type::kBlas) record.blas = object;
+  // A cuBLAS handle decides the context, or else a stream, or else the first handle.
+  const bool is_stream = param.type == Type::kStream && !record.blas;
+  if (!record.context || is_stream) record.context = object ? object->context : current_context();
+  if (is_stream && param.kind == Kind::kHandle) record.stream = id;
+  if (param.type == Type::kBlas) record.blas = object, record.stream = object->stream;
   if (param.kind == Kind::kFreed) record.freed = id;
   return 0;
 }
@@ -86,7 +76,7 @@ int encode(const Row& row, const uint64_t* arguments, Record& record) {
       case Kind::kNew:
         if (!pointer) return kInvalidValue;
         record.made = reinterpret_cast<Id*>(pointer), record.made_type = param.type;
-        word = record.made_id = ++state.last_id;
+        word = record.made_id = record.made_id ? record.made_id : ++state.last_id;
         break;
       case Kind::kText:
         size = pointer ? std::strlen(pointer) + 1 : 1;
@@ -152,36 +142,45 @@ int wait_for(const Row& row, Record& record, bool& is_the_calls_own) {
 
 int run(const Row& row, const uint64_t* arguments, Record& record, bool& is_the_calls_own) {
   const std::optional<std::string> given_key = std::exchange(state.key, std::nullopt);
+  const bool must_wait = std::exchange(state.must_wait, false) || is_blocking();
+  record.clear();
+  record.made_id = std::exchange(state.made_id, 0);
   TRY(link_status());
   if (!row.handles_errors) TRY(state.poison);
-  record.clear();
   TRY(encode(row, arguments, record));
   record.context = row.needs_context ? record.context.value_or(current_context()) : 0;
   if (row.needs_context) TRY(check_context(*record.context));
 
-  bool waits = row.mode != Mode::kBatch || is_blocking();
+  const bool is_doubtful = must_wait || (record.stream && may_be_refused(*record.stream));
+  bool waits = row.mode == Mode::kWait || row.mode == Mode::kFirst || is_doubtful;
   if (row.mode == Mode::kFirst && !record.must_wait) {
     complete_key(row, record, given_key);
     if (const auto known = state.first_replies.find(record.key);
         known != state.first_replies.end()) {
       if (!known->second.empty())
         return deliver(known->second, record.results), 0;  // It only asks.
-      waits = is_blocking();
+      waits = is_doubtful;
     }
   }
-  const Header header{uint32_t(record.words.size() + record.bytes.size() - sizeof(Header)),
-                      uint16_t(row.number), waits, *record.context};
-  std::memcpy(record.words.data(), &header, sizeof header);
-  TRY(queue_record(record.words));
-  TRY(queue_record(record.bytes));
-  if (waits) TRY(wait_for(row, record, is_the_calls_own));
+  const Answer answer = row.mode == Mode::kNotice ? kAnswerLater : waits ? kAnswerNow : kNoAnswer;
+  TRY(queue_record({0, uint16_t(row.number), uint16_t(answer), *record.context}, record.words,
+                   record.bytes, row.joins && !waits));
+  const int status = answer == kAnswerNow ? wait_for(row, record, is_the_calls_own) : 0;
+  note_call(row, *record.context, record.stream, answer == kAnswerNow, status);
+  if (status && status != kFileNotFound) doubt_captures();  // That one only asks for an image.
+  TRY(status);
   if (record.made)
     state.objects[*record.made = record.made_id] = {record.made_type, *record.context};
-  state.objects.erase(record.freed);
+  if (record.freed) state.objects.erase(record.freed);
   return 0;
 }
 
 }  // namespace
+
+bool is_blocking() {
+  static const bool is_set = read_flag("RGPU_BLOCKING");
+  return is_set;
+}
 
 bool read_flag(const char* variable) {
   const char* text = getenv(variable);

@@ -1,14 +1,25 @@
 // Functions, and launching them. What CUDA would refuse at once is refused here at once.
+#include <algorithm>
+#include <array>
+
 #include "core.h"
 
 namespace outboard {
 namespace {
 
-constexpr int kMaxDynamicShared = 8;  // The attribute.
+enum FunctionAttribute { kMaxThreads = 0, kMaxDynamicShared = 8, kFunctionAttributes = 16 };
+constexpr int kCacheConfig = -1;  // Among a function's settings.
+
+struct Shape {
+  unsigned sizes[6];  // Of the grid, and then of a block.
+  unsigned shared, is_cooperative = 0;
+  dim3 cluster{};
+};
 
 struct Function {
   Id module;
-  unsigned max_threads, max_shared, argument_bytes = 0;
+  std::array<int, kFunctionAttributes> attributes;
+  unsigned argument_bytes = 0;
   std::vector<std::pair<unsigned, unsigned>> arguments{};  // Each one's offset and size.
   std::map<int, int> settings{};
 };
@@ -41,6 +52,39 @@ int pack(const Function& function, Ptr* arguments, Ptr* extra, std::string& bloc
   return 0;
 }
 
+// The next call's answer depends on what has been set.
+int key_by_settings(Id& function) {
+  TRY(resolve_function(function));
+  state.key.emplace();
+  for (const auto& setting : functions[function].settings) append(*state.key, setting);
+  return 0;
+}
+
+int launch(Id id, const Shape& shape, Id stream, Ptr* arguments, Ptr* extra) {
+  static auto& block = *new std::string;
+  TRY(resolve_function(id));
+  const Function& function = functions[id];
+  if (!find(function.module, Type::kModule)) return kInvalidHandle;
+  const Id context = state.objects[id].context;
+  Id streams_context;
+  TRY(ob_cuStreamGetCtx(stream, &streams_context));
+  if (streams_context != context) return kInvalidHandle;
+  const std::vector<int>& limits = state.devices[state.objects[context].device].attributes;
+  for (int n = 0; n < 6; ++n)
+    if (shape.sizes[n] == 0 || shape.sizes[n] > unsigned(limits[n < 3 ? 5 + n : n - 1]))
+      return kInvalidValue;
+  const int threads = shape.sizes[3] * shape.sizes[4] * shape.sizes[5];
+  if (threads > limits[1] || shape.shared > unsigned(function.attributes[kMaxDynamicShared]))
+    return kInvalidValue;
+  if (threads > function.attributes[kMaxThreads]) return kOutOfResources;
+  TRY(pack(function, arguments, extra, block));
+  if (!shape.is_cooperative && !shape.cluster.x)
+    return send_launch(id, stream, &shape, block.size(), block.data());
+  TRY(key_by_settings(id));  // Only the driver knows whether such a shape fits.
+  append(*state.key, shape);
+  return send_launch_checked(id, stream, &shape, block.size(), block.data());
+}
+
 // A kernel's settings are a device's, and here they are those of its function in one context.
 template <typename Action>
 int for_device(int device, const Action& action) {
@@ -60,9 +104,8 @@ int ob_cuModuleGetFunction(Id* function, Id module, const char* name) {
   if (!known) {
     TRY(send_look_up(&known, module, name));
     const std::string& reply = state.reply;
-    Function& made =
-        functions[known] = {module, read_at<unsigned>(&reply[0]), read_at<unsigned>(&reply[4])};
-    for (size_t at = 8; at + 8 <= reply.size(); at += 8) {
+    Function& made = functions[known] = {module, read_at<decltype(made.attributes)>(&reply[0])};
+    for (size_t at = sizeof made.attributes; at + 8 <= reply.size(); at += 8) {
       const auto [offset, size] = made.arguments.emplace_back(read_at<unsigned>(&reply[at]),
                                                               read_at<unsigned>(&reply[at + 4]));
       made.argument_bytes = std::max(made.argument_bytes, offset + size);
@@ -73,23 +116,13 @@ int ob_cuModuleGetFunction(Id* function, Id module, const char* name) {
 
 int ob_cuLaunchKernel(Id id, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
                       unsigned bz, unsigned shared, Id stream, Ptr* arguments, Ptr* extra) {
-  static auto& block = *new std::string;
-  TRY(resolve_function(id));
-  const Function& function = functions[id];
-  if (!find(function.module, Type::kModule)) return kInvalidHandle;
-  const Id context = state.objects[id].context;
-  Id streams_context;
-  TRY(ob_cuStreamGetCtx(stream, &streams_context));
-  if (streams_context != context) return kInvalidHandle;
-  const unsigned shape[] = {gx, gy, gz, bx, by, bz, shared};
-  for (int n = 0; n < 6; ++n)
-    if (shape[n] == 0 || shape[n] > unsigned(attribute(n < 3 ? 5 + n : n - 1, context)))
-      return kInvalidValue;
-  if (bx * by * bz > unsigned(attribute(1, context)) || shared > function.max_shared)
-    return kInvalidValue;
-  if (bx * by * bz > function.max_threads) return kOutOfResources;
-  TRY(pack(function, arguments, extra, block));
-  return send_launch(id, stream, shape, block.size(), block.data());
+  return launch(id, {{gx, gy, gz, bx, by, bz}, shared}, stream, arguments, extra);
+}
+
+int ob_cuLaunchCooperativeKernel(Id id, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
+                                 unsigned by, unsigned bz, unsigned shared, Id stream,
+                                 Ptr* arguments) {
+  return launch(id, {{gx, gy, gz, bx, by, bz}, shared, true}, stream, arguments, nullptr);
 }
 
 int ob_cuLaunchKernelEx(const void* config, Id function, Ptr* arguments, Ptr* extra) {
@@ -103,14 +136,31 @@ int ob_cuLaunchKernelEx(const void* config, Id function, Ptr* arguments, Ptr* ex
   constexpr size_t kAttributeBytes = 72;
   if (!config) return kInvalidValue;
   const auto [grid, block, shared, stream, attributes, count] = read_at<Config>(config);
+  Shape shape{{grid.x, grid.y, grid.z, block.x, block.y, block.z}, shared};
   for (unsigned n = 0; n < count; ++n) {
-    // To ignore these changes no result: a cache window, an early start, and a priority.
-    const int kind = read_at<int>(attributes, n * kAttributeBytes);
-    if (kind != 0 && kind != 1 && kind != 6 && kind != 8)
-      return lacks("Launch attribute " + std::to_string(kind));
+    const char* const each = attributes + n * kAttributeBytes;
+    switch (const int kind = read_at<int>(each)) {
+      case 2:
+        shape.is_cooperative = read_at<int>(each, 8) != 0;
+        break;
+      case 4:
+        shape.cluster = read_at<dim3>(each, 8);
+        break;
+      // To ignore these changes no result: they are hints of caches, scheduling and early starts.
+      case 0: case 1: case 5: case 6: case 8: case 9: case 10: case 11: case 14:
+        break;
+      default:
+        return lacks("Launch attribute " + std::to_string(kind));
+    }
   }
-  return ob_cuLaunchKernel(function, grid.x, grid.y, grid.z, block.x, block.y, block.z, shared,
-                           stream, arguments, extra);
+  return launch(function, shape, stream, arguments, extra);
+}
+
+int ob_cuFuncGetAttribute(int* value, int attribute, Id function) {
+  TRY(resolve_function(function));
+  if (attribute < 0 || attribute >= kFunctionAttributes) return kInvalidValue;
+  const int found = functions[function].attributes[attribute];
+  return found == INT32_MIN ? kInvalidValue : give(value, found);
 }
 
 int ob_cuFuncSetAttribute(Id id, int attribute, int value) {
@@ -118,10 +168,14 @@ int ob_cuFuncSetAttribute(Id id, int attribute, int value) {
   Function& function = functions[id];
   if (function.settings.count(attribute) && function.settings[attribute] == value) return 0;
   TRY(send_cuFuncSetAttribute(id, attribute, value));
-  function.settings[attribute] = value;
-  if (attribute == kMaxDynamicShared) function.max_shared = value;
-  state.first_replies.clear();  // They hold its attributes and its occupancy.
-  return 0;
+  if (attribute >= 0 && attribute < kFunctionAttributes) function.attributes[attribute] = value;
+  return give(&function.settings[attribute], value);
+}
+
+int ob_cuFuncSetCacheConfig(Id function, int config) {
+  TRY(resolve_function(function));
+  TRY(send_cuFuncSetCacheConfig(function, config));
+  return give(&functions[function].settings[kCacheConfig], config);
 }
 
 int ob_cuFuncGetParamInfo(Id function, size_t index, size_t* offset, size_t* size) {
@@ -139,7 +193,7 @@ int ob_cuKernelGetParamInfo(Id kernel, size_t index, size_t* offset, size_t* siz
 }
 
 int ob_cuKernelGetAttribute(int* value, int attribute, Id kernel, int device) {
-  return for_device(device, [&] { return send_cuFuncGetAttribute(value, attribute, kernel); });
+  return for_device(device, [&] { return ob_cuFuncGetAttribute(value, attribute, kernel); });
 }
 
 int ob_cuKernelSetAttribute(int attribute, int value, Id kernel, int device) {
@@ -147,12 +201,19 @@ int ob_cuKernelSetAttribute(int attribute, int value, Id kernel, int device) {
 }
 
 int ob_cuKernelSetCacheConfig(Id kernel, int config, int device) {
-  return for_device(device, [&] { return send_cuFuncSetCacheConfig(kernel, config); });
+  return for_device(device, [&] { return ob_cuFuncSetCacheConfig(kernel, config); });
+}
+
+int ob_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, Id function, int threads,
+                                                            size_t shared, unsigned flags) {
+  TRY(key_by_settings(function));
+  return send_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads, shared,
+                                                                   flags);
 }
 
 int ob_cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Id function, int threads,
                                                    size_t shared) {
-  return send_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads,
+  return ob_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads,
                                                                    shared, 0);
 }
 
@@ -166,20 +227,38 @@ int ob_cuOccupancyMaxPotentialBlockSize(int* blocks, int* threads, Id function, 
 int ob_cuOccupancyMaxPotentialBlockSizeWithFlags(int* blocks, int* threads, Id function,
                                                  Ptr shared_for, size_t shared, int limit,
                                                  unsigned flags) {
+  if (!shared_for) TRY(key_by_settings(function));
   if (!shared_for)
     return send_cuOccupancyMaxPotentialBlockSizeWithFlags(blocks, threads, function, nullptr,
                                                           shared, limit, flags);
   TRY(resolve_function(function));
   const Id context = state.objects[function].context;
-  const int warp = attribute(10, context), most = functions[function].max_threads;
+  const int warp = attribute(10, context), most = functions[function].attributes[kMaxThreads];
   int best_size = 0, best_count = 0, count;
   for (int size = limit > 0 ? std::min(limit, most) : most; size > 0;
        size = (size - 1) / warp * warp) {
     const size_t needed = reinterpret_cast<size_t (*)(int)>(shared_for)(size);
-    TRY(send_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(&count, function, size, needed,
+    TRY(ob_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(&count, function, size, needed,
                                                                   flags));
     if (count * size > best_count * best_size) best_size = size, best_count = count;
   }
   give(blocks, best_count * attribute(16, context));
   return give(threads, best_size);
+}
+
+// A tensor map is an argument of Hopper's kernels, and only the driver knows its form.
+int ob_cuTensorMapEncodeTiled(void* map, int type, unsigned rank, DevPtr address, size_t* sizes,
+                              size_t* strides, unsigned* box, unsigned* steps, int interleave,
+                              int swizzle, int promotion, int fill) {
+  constexpr unsigned kMaxRank = 5;
+  if (!rank || rank > kMaxRank || !sizes || (rank > 1 && !strides) || !box || !steps)
+    return kInvalidValue;
+  struct {
+    int options[6];
+    size_t sizes[kMaxRank], strides[kMaxRank];
+    unsigned box[kMaxRank], steps[kMaxRank];
+  } layout{{type, int(rank), interleave, swizzle, promotion, fill}, {}, {}, {}, {}};
+  std::copy_n(sizes, rank, layout.sizes), std::copy_n(strides, rank - 1, layout.strides);
+  std::copy_n(box, rank, layout.box), std::copy_n(steps, rank, layout.steps);
+  return send_encode_tensor_map(map, address, &layout);
 }

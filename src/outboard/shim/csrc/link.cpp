@@ -14,7 +14,7 @@ namespace outboard {
 namespace {
 
 constexpr size_t kBatchBytes = 8 << 10, kMaxTextBytes = 1 << 20;
-constexpr int kHeartbeat = -1;
+constexpr int kHeartbeat = -1, kNotice = -2;
 
 #pragma pack(push, 1)
 struct Reply {
@@ -26,6 +26,7 @@ struct Reply {
 struct Link {
   int socket = -1, status = kNotInitialized;
   std::string address, queue, early;  // `early` is what came while we were sending.
+  size_t joinable_at = std::string::npos;  // Of the last record, if it is one that joins.
   std::condition_variable_any has_work;
   bool is_unconfirmed = false;
   uint64_t waits = 0, bytes_out = 0;
@@ -55,27 +56,6 @@ short wait_for(short events) {
 int check_transfer(ssize_t count) {
   if (count > 0 || (count < 0 && (errno == EAGAIN || errno == EINTR))) return 0;
   return lose(count ? std::string(strerror(errno)) + "." : "the server closed the connection.");
-}
-
-int flush() {
-  for (size_t done = 0; done < line.queue.size();) {
-    const ssize_t count =
-        send(line.socket, &line.queue[done], line.queue.size() - done, MSG_NOSIGNAL);
-    TRY(check_transfer(count));
-    if (count > 0) {
-      done += count;
-    } else if (const short events = wait_for(POLLIN | POLLOUT); !events) {
-      return kUnavailable;
-    } else if (events & POLLIN) {
-      char heartbeats[256];
-      const ssize_t received = recv(line.socket, heartbeats, sizeof heartbeats, 0);
-      TRY(check_transfer(received));
-      if (received > 0) line.early.append(heartbeats, received);
-    }
-  }
-  line.bytes_out += line.queue.size();
-  line.queue.clear();
-  return 0;
 }
 
 int receive(void* target, size_t size) {
@@ -146,19 +126,77 @@ int open_link() {
   return 0;
 }
 
-int queue_record(std::string_view record) {
+int flush() {
+  for (size_t done = 0; done < line.queue.size();) {
+    const ssize_t count =
+        send(line.socket, &line.queue[done], line.queue.size() - done, MSG_NOSIGNAL);
+    TRY(check_transfer(count));
+    if (count > 0) {
+      done += count;
+    } else if (const short events = wait_for(POLLIN | POLLOUT); !events) {
+      return kUnavailable;
+    } else if (events & POLLIN) {
+      char heartbeats[256];
+      const ssize_t received = recv(line.socket, heartbeats, sizeof heartbeats, 0);
+      TRY(check_transfer(received));
+      if (received > 0) line.early.append(heartbeats, received);
+    }
+  }
+  line.bytes_out += line.queue.size();
+  line.queue.clear();
+  line.joinable_at = std::string::npos;
+  return 0;
+}
+
+int queue_record(Header header, std::string_view words, std::string_view bytes, bool joins) {
   if (line.queue.empty()) line.has_work.notify_one();
-  line.queue += record;
+  const Header last = joins && line.joinable_at != std::string::npos
+                          ? read_at<Header>(line.queue.data(), line.joinable_at)
+                          : Header{};
+  header.size = words.size() + bytes.size();
+  if (last.size && last.number == header.number && last.context == header.context) {
+    header.size += last.size;
+    std::memcpy(&line.queue[line.joinable_at], &header, sizeof header);
+  } else {
+    line.joinable_at = joins ? line.queue.size() : std::string::npos;
+    append(line.queue, header);
+  }
+  line.queue.append(words).append(bytes);
   line.is_unconfirmed = true;
   return line.queue.size() >= kBatchBytes ? flush() : 0;
 }
+
+// While nobody waits, only heartbeats and notices come.
+int read_notices() {
+  TRY(line.status);
+  char piece[4096];
+  for (ssize_t count = 1; count > 0;) {
+    TRY(check_transfer(count = recv(line.socket, piece, sizeof piece, 0)));
+    if (count > 0) line.early.append(piece, count);
+  }
+  while (line.early.size() >= sizeof(Reply)) {
+    const auto reply = read_at<Reply>(line.early.data());
+    if (reply.status >= 0 || reply.data_bytes > kMaxBytes) return lose("its answer is malformed.");
+    if (line.early.size() < sizeof reply + reply.data_bytes) break;
+    if (reply.status == kNotice) note_answers(line.early.substr(sizeof reply, reply.data_bytes));
+    line.early.erase(0, sizeof reply + reply.data_bytes);
+  }
+  return 0;
+}
+
+uint64_t count_waits() { return line.waits; }
 
 int await_reply(const std::vector<Span>& results, bool& is_the_calls_own) {
   ++line.waits;
   TRY(flush());
   Reply reply;
-  do TRY(receive(&reply, sizeof reply));
-  while (reply.status == kHeartbeat);
+  do {
+    TRY(receive(&reply, sizeof reply));
+    if (std::string answers; reply.status == kNotice) {
+      TRY(receive_text(answers, reply.data_bytes, kMaxBytes));
+      note_answers(answers);
+    }
+  } while (reply.status == kHeartbeat || reply.status == kNotice);
   size_t rest = reply.data_bytes;
   for (const Span& result : results) {
     if (reply.status) break;

@@ -1,8 +1,7 @@
-// Memory and copies. Device pointers are the server's own, since kernels store them in data. Their
+// Memory. Device pointers are the server's own, since kernels store them in data. Their
 // ranges are reserved in this process, so that no address can mean both sides.
 #include <sys/mman.h>
 
-#include <functional>
 #include <set>
 #include <utility>
 
@@ -11,32 +10,11 @@
 namespace outboard {
 namespace {
 
-constexpr size_t kBlockBytes = 2 << 20, kUploadBytes = 1 << 20, kDownloadBytes = 4 << 20;
+constexpr size_t kBlockBytes = 2 << 20;
 constexpr int kMaxClashes = 12;
 
-struct Range {
-  size_t size;
-  Id context;
-  bool is_freeable;
-};
-using Ranges = std::map<DevPtr, Range>;
-auto& on_device = *new Ranges;
 auto& pinned = *new Ranges;
 auto& reserved_blocks = *new std::set<DevPtr>;
-
-Ranges::value_type* holding(Ranges& ranges, DevPtr address) {
-  auto after = ranges.upper_bound(address);
-  if (after == ranges.begin()) return nullptr;
-  return address - (--after)->first < after->second.size ? &*after : nullptr;
-}
-
-int check_range(DevPtr address, size_t count, size_t item = 1) {
-  TRY(link_status());
-  const auto* found = holding(on_device, address);
-  const bool fits =
-      found && address % item == 0 && count <= (found->first + found->second.size - address) / item;
-  return fits || count == 0 ? 0 : kInvalidValue;
-}
 
 bool reserve(DevPtr address, size_t size) {
   for (DevPtr block = address / kBlockBytes * kBlockBytes; block < address + size;
@@ -53,96 +31,6 @@ bool reserve(DevPtr address, size_t size) {
   return true;
 }
 
-// On a clash with this process's own memory, hold that block and more, and ask again.
-int allocate(DevPtr* address, const std::function<int(size_t&)>& ask) {
-  if (!address) return kInvalidValue;
-  std::vector<DevPtr> held;
-  size_t size = 0;
-  int status;
-  for (int clashes = 0; !(status = ask(size)) && !reserve(*address, size); ++clashes) {
-    held.push_back(*address);
-    if (DevPtr filler; !send_cuMemAlloc_v2(&filler, kBlockBytes << clashes)) held.push_back(filler);
-    if (clashes < kMaxClashes) continue;
-    say_once("The GPU's addresses keep clashing with this program's own. Run it again.");
-    status = kOutOfMemory;
-    break;
-  }
-  for (const DevPtr each : held) send_cuMemFree_v2(each);
-  if (!status) on_device[*address] = {size, current_context(), true};
-  return status;
-}
-
-int settle(End& end, size_t width, size_t rows) {
-  const bool is_on_device = holding(on_device, end.address);
-  const bool was_on_device = reserved_blocks.count(end.address / kBlockBytes * kBlockBytes);
-  if (end.side == Side::kEither) end.side = is_on_device ? Side::kDevice : Side::kHost;
-  size_t extent;
-  if (rows == 1) end.pitch = width;
-  if (end.pitch < width || __builtin_mul_overflow(end.pitch, rows, &extent)) return kInvalidValue;
-  if (end.side == Side::kDevice) return check_range(end.address, extent - end.pitch + width);
-  return end.address && !is_on_device && !was_on_device ? 0 : kInvalidValue;
-}
-
-struct Copy2D {
-  struct Part {
-    size_t x, y;
-    int type;
-    DevPtr host, device;
-    Ptr array;
-    size_t pitch;
-  } from, to;
-  size_t width, rows;
-};
-enum MemoryType { kHostMemory = 1, kDeviceMemory = 2, kArrayMemory = 3 };
-
-char* host(DevPtr address) { return reinterpret_cast<char*>(address); }
-
-// Rows go packed, as many in one piece as fit. A row that is too long goes in several.
-int transfer(End device, End local, size_t width, size_t rows, Id stream, bool is_upload,
-             bool is_sync) {
-  const size_t limit = is_upload ? kUploadBytes : kDownloadBytes,
-               step = std::max<size_t>(limit / width, 1);
-  std::string packed;
-  for (size_t row = 0; row < rows; row += step) {
-    for (size_t done = 0; done < width; done += limit) {
-      const size_t count = std::min(step, rows - row), part = std::min(limit, width - done);
-      const DevPtr there = device.address + row * device.pitch + done;
-      char* const here = host(local.address + row * local.pitch + done);
-      packed.resize(count > 1 ? count * part : 0);
-      char* const data = count > 1 ? packed.data() : here;
-      if (!is_upload) TRY(send_download(stream, there, device.pitch, count, count * part, data));
-      for (size_t n = 0; count > 1 && n < count; ++n) {
-        if (is_upload)
-          std::memcpy(data + n * part, here + n * local.pitch, part);
-        else
-          std::memcpy(here + n * local.pitch, data + n * part, part);
-      }
-      if (is_upload)
-        TRY(send_upload(stream, there, device.pitch, count, is_sync, count * part, data));
-    }
-  }
-  return 0;
-}
-
-int copy_2d(const void* description, std::optional<Id> stream) {
-  if (!description) return kInvalidValue;
-  const auto given = read_at<Copy2D>(description);
-  if (given.from.type == kArrayMemory || given.to.type == kArrayMemory)
-    return lacks("Copying a CUDA array");
-  const auto end = [](const Copy2D::Part& part) {
-    const Side side = part.type == kHostMemory     ? Side::kHost
-                      : part.type == kDeviceMemory ? Side::kDevice
-                                                   : Side::kEither;
-    return End{(side == Side::kHost ? part.host : part.device) + part.y * part.pitch + part.x,
-               part.pitch, side};
-  };
-  return copy(end(given.to), end(given.from), given.width, given.rows, stream);
-}
-
-End near(Ptr address) { return {DevPtr(address), 0, Side::kHost}; }
-End far(DevPtr address) { return {address, 0, Side::kDevice}; }
-End either(DevPtr address) { return {address, 0, Side::kEither}; }
-
 int pin(Ptr address, size_t size, unsigned flags, bool is_freeable) {
   TRY(check_context(current_context()));
   if (flags & 2) return lacks("Host memory that is mapped into the GPU");
@@ -154,6 +42,42 @@ int pin(Ptr address, size_t size, unsigned flags, bool is_freeable) {
 }
 
 }  // namespace
+
+Ranges::value_type* holding(Ranges& ranges, DevPtr address) {
+  auto after = ranges.upper_bound(address);
+  if (after == ranges.begin()) return nullptr;
+  return address - (--after)->first < after->second.size ? &*after : nullptr;
+}
+
+int check_range(DevPtr address, size_t count, size_t item) {
+  TRY(link_status());
+  const auto* found = holding(on_device, address);
+  const bool fits =
+      found && address % item == 0 && count <= (found->first + found->second.size - address) / item;
+  return fits || count == 0 ? 0 : kInvalidValue;
+}
+
+bool is_reserved(DevPtr address) { return reserved_blocks.count(address / kBlockBytes * kBlockBytes); }
+
+// On a clash with this process's own memory, hold that block and more, and ask again.
+int allocate(DevPtr* address, size_t size, const Allocator& allocator) {
+  if (!address) return kInvalidValue;
+  std::vector<DevPtr> held;
+  int status = allocator.take(address, size);
+  if (status == kOutOfMemory && release_spare_blocks() && !send_finish_context())
+    status = allocator.take(address, size);
+  for (int clashes = 0; !status && !reserve(*address, size); ++clashes) {
+    held.push_back(*address);
+    size_t filler_size = kBlockBytes << clashes;
+    if (DevPtr filler; !allocator.take(&filler, filler_size)) held.push_back(filler);
+    if (clashes == kMaxClashes)
+      say_once("The GPU's addresses keep clashing with this program's own. Run it again.");
+    status = clashes == kMaxClashes ? kOutOfMemory : allocator.take(address, size);
+  }
+  for (const DevPtr each : held) allocator.release(each);
+  if (!status) on_device[*address] = {size, current_context(), true};
+  return status;
+}
 
 bool is_pinned(DevPtr address) { return holding(pinned, address); }
 
@@ -167,45 +91,26 @@ void forget_memory(Id context) {
     each = each->second.context == context ? on_device.erase(each) : std::next(each);
 }
 
-// With no stream, it is one of the calls that are synchronous. Every download waits.
-int copy(End to, End from, size_t width, size_t rows, std::optional<Id> stream) {
-  TRY(link_status());
-  if (width == 0 || rows == 0) return 0;
-  TRY(settle(to, width, rows));
-  TRY(settle(from, width, rows));
-  const Id on = stream.value_or(0);
-  if (to.side != from.side) {
-    const bool is_upload = to.side == Side::kDevice;
-    return transfer(is_upload ? to : from, is_upload ? from : to, width, rows, on, is_upload,
-                    !stream);
-  }
-  if (to.side == Side::kHost) {
-    for (size_t row = 0; row < rows; ++row)
-      std::memmove(host(to.address + row * to.pitch), host(from.address + row * from.pitch), width);
-    return 0;
-  }
-  if (rows == 1) return send_cuMemcpyDtoDAsync_v2(to.address, from.address, width, on);
-  Copy2D both{{0, 0, kDeviceMemory, 0, from.address, nullptr, from.pitch},
-              {0, 0, kDeviceMemory, 0, to.address, nullptr, to.pitch},
-              width,
-              rows};
-  return send_cuMemcpy2DAsync_v2(&both, on);
-}
-
 }  // namespace outboard
 
 int ob_cuMemAlloc_v2(DevPtr* address, size_t size) {
-  return allocate(address,
-                  [&](size_t& taken) { return send_cuMemAlloc_v2(address, taken = size); });
+  return allocate(address, size, {send_cuMemAlloc_v2, send_cuMemFree_v2});
 }
 
 int ob_cuMemAllocPitch_v2(DevPtr* address, size_t* pitch, size_t width, size_t rows,
                           unsigned item) {
   if (!pitch) return kInvalidValue;
-  return allocate(address, [&](size_t& taken) {
-    TRY(send_cuMemAllocPitch_v2(address, pitch, width, rows, item));
-    return give(&taken, *pitch * rows);
-  });
+  const auto take = [&](DevPtr* made, size_t& size) {
+    if (made != address) return send_cuMemAlloc_v2(made, size);
+    TRY(send_cuMemAllocPitch_v2(made, pitch, width, rows, item));
+    return give(&size, *pitch * rows);
+  };
+  return allocate(address, 0, {take, send_cuMemFree_v2});
+}
+
+int ob_cuMemGetInfo_v2(size_t* free, size_t* total) {
+  release_spare_blocks();
+  return send_cuMemGetInfo_v2(free, total);
 }
 
 int ob_cuMemFree_v2(DevPtr address) {
@@ -298,44 +203,3 @@ int ob_cuPointerGetAttribute(Ptr value, int attribute, DevPtr address) {
   if (!value || !(holding(on_device, address) || is_pinned(address))) return kInvalidValue;
   return ob_cuPointerGetAttributes(1, &attribute, &value, address);
 }
-
-int ob_cuMemcpy(DevPtr to, DevPtr from, size_t size) {
-  return copy(either(to), either(from), size, 1, {});
-}
-int ob_cuMemcpyAsync(DevPtr to, DevPtr from, size_t size, Id stream) {
-  return copy(either(to), either(from), size, 1, stream);
-}
-int ob_cuMemcpyHtoD_v2(DevPtr to, Ptr from, size_t size) {
-  return copy(far(to), near(from), size, 1, {});
-}
-int ob_cuMemcpyHtoDAsync_v2(DevPtr to, Ptr from, size_t size, Id stream) {
-  return copy(far(to), near(from), size, 1, stream);
-}
-int ob_cuMemcpyDtoH_v2(Ptr to, DevPtr from, size_t size) {
-  return copy(near(to), far(from), size, 1, {});
-}
-int ob_cuMemcpyDtoHAsync_v2(Ptr to, DevPtr from, size_t size, Id stream) {
-  return copy(near(to), far(from), size, 1, stream);
-}
-int ob_cuMemcpyDtoD_v2(DevPtr to, DevPtr from, size_t size) {
-  return copy(far(to), far(from), size, 1, {});
-}
-int ob_cuMemcpyDtoDAsync_v2(DevPtr to, DevPtr from, size_t size, Id stream) {
-  return copy(far(to), far(from), size, 1, stream);
-}
-int ob_cuMemcpy2D_v2(const void* description) { return copy_2d(description, {}); }
-int ob_cuMemcpy2DAsync_v2(const void* description, Id stream) {
-  return copy_2d(description, stream);
-}
-
-#define MEMSET(bits, Item)                                                        \
-  int ob_cuMemsetD##bits##Async(DevPtr to, Item value, size_t count, Id stream) { \
-    TRY(check_range(to, count, sizeof value));                                    \
-    return count ? send_cuMemsetD##bits##Async(to, value, count, stream) : 0;     \
-  }                                                                               \
-  int ob_cuMemsetD##bits##_v2(DevPtr to, Item value, size_t count) {              \
-    return ob_cuMemsetD##bits##Async(to, value, count, 0);                        \
-  }
-MEMSET(8, uint8_t)
-MEMSET(16, uint16_t)
-MEMSET(32, unsigned)

@@ -1,7 +1,9 @@
 // Modules, the linker, and libraries. A library is an image that is kept here, and loaded as a
 // module at its first use in each context.
 #include <fstream>
+#include <set>
 
+#include "crypto.h"
 #include "images.h"
 
 namespace outboard {
@@ -29,8 +31,19 @@ auto& kernels = *new std::unordered_map<Id, Kernel>;
 auto& stubs = *new std::unordered_map<Ptr, Id>;
 auto& linkers = *new std::unordered_map<Id, Linker>;
 
+// The server keeps images, from earlier runs too. A small one travels faster than the question.
 int load(Id* module, std::string_view image, JitOptions& options) {
+  constexpr size_t kSmallBytes = 32 << 10;
+  static auto& sent = *new std::set<std::string>;
+  TRY(link_status());
+  static const auto& crypto = *new Crypto;
+  const std::string digest = crypto.sha256(image);
   state.reply.clear();
+  if (!sent.insert(digest).second || image.size() > kSmallBytes) {
+    const int status =
+        send_load_kept(module, digest.data(), options.pairs.size(), options.pairs.data());
+    if (status != kFileNotFound) return options.write_logs(status);
+  }
   return options.write_logs(
       send_load(module, image.size(), image.data(), options.pairs.size(), options.pairs.data()));
 }
@@ -64,8 +77,7 @@ Id kernel_of_stub(Ptr stub) {
 
 int resolve_function(Id& function) {
   if (find(function, Type::kFunction)) return 0;
-  const Id kernel = kernel_of_stub(Ptr(function));
-  return ob_cuKernelGetFunction(&function, kernel ? kernel : function);
+  return ob_cuKernelGetFunction(&function, function);
 }
 
 }  // namespace outboard
@@ -141,6 +153,7 @@ int ob_cuLibraryGetGlobal(DevPtr* address, size_t* size, Id library, const char*
 }
 
 int ob_cuKernelGetFunction(Id* function, Id kernel) {
+  if (!find(kernel, Type::kKernel)) kernel = kernel_of_stub(Ptr(kernel));
   if (!find(kernel, Type::kKernel)) return kInvalidHandle;
   Kernel& found = kernels[kernel];
   Id& loaded = found.functions[current_context()];

@@ -1,4 +1,6 @@
 // The runtime, made of the driver's calls. Its device is that of the thread's current context.
+#include <utility>
+
 #include "core.h"
 
 namespace outboard {
@@ -19,38 +21,10 @@ struct Configuration {
   size_t shared;
   Id stream;
 };
-auto& variables = *new std::unordered_map<Ptr, std::pair<Id, std::string>>;
 
 std::vector<Configuration>& configurations() {
   thread_local auto& own = *new std::vector<Configuration>;
   return own;
-}
-
-int copy_of_kind(DevPtr to, size_t to_pitch, DevPtr from, size_t from_pitch, size_t width,
-                 size_t rows, int kind, std::optional<Id> stream) {
-  TRY(ob_prepare_runtime(true));
-  if (kind < 0 || kind > 4) return kInvalidDirection;
-  // A side that is said to be the device must be. As with CUDA, the address decides the rest.
-  const auto side = [](bool is_device) { return is_device ? Side::kDevice : Side::kEither; };
-  return copy({to, to_pitch, side(kind == 1)}, {from, from_pitch, side(kind == 2)}, width, rows,
-              stream);
-}
-
-int find_symbol(Ptr symbol, DevPtr* address, size_t* size) {
-  TRY(ob_prepare_runtime(true));
-  const auto found = variables.find(symbol);
-  if (found == variables.end()) return kInvalidSymbol;
-  return ob_cuLibraryGetGlobal(address, size, found->second.first, found->second.second.c_str());
-}
-
-int copy_symbol(Ptr symbol, DevPtr other, size_t size, size_t offset, int kind, bool is_target,
-                std::optional<Id> stream) {
-  DevPtr start;
-  size_t room;
-  TRY(find_symbol(symbol, &start, &room));
-  if (offset > room || size > room - offset) return kInvalidValue;
-  return copy_of_kind(is_target ? start + offset : other, 0, is_target ? other : start + offset, 0,
-                      size, 1, kind, stream);
 }
 
 int prepare_kernel(Id& function) {
@@ -64,10 +38,31 @@ int as_the_runtimes(int launch_status) {
 }
 
 }  // namespace
+
+int start_runtime() {
+  TRY(ob_cuInit(0));
+  if (state.version >= kCudaVersion) return 0;
+  say_once(
+      "The server's NVIDIA driver is too old for CUDA 13's runtime and cuBLAS, which need 580 or "
+      "later. Ask its administrator to update it.");
+  return kInsufficientDriver;
+}
+
+int retain_for_runtime(int number) {
+  TRY(start_runtime());
+  TRY(check_device(number));
+  Device& device = state.devices[number];
+  if (Id context; !device.is_the_runtimes || !find(device.primary, Type::kContext)) {
+    TRY(ob_cuDevicePrimaryCtxRetain(&context, number));
+    device.retained -= std::exchange(device.is_the_runtimes, true);
+  }
+  return 0;
+}
+
 }  // namespace outboard
 
 int ob_prepare_runtime(int needs_context) {
-  TRY(ob_cuInit(0));
+  TRY(start_runtime());
   if (!needs_context || find(current_context(), Type::kContext)) return 0;
   int device;
   TRY(ob_cudaGetDevice(&device));
@@ -96,15 +91,6 @@ void ob___cudaUnregisterFatBinary(Id library) { forget_library(library); }
 void ob___cudaRegisterFunction(Id library, Ptr stub, Ptr, const char* name, int, Ptr, Ptr, Ptr, Ptr,
                                Ptr) {
   add_stub(stub, library, name);
-}
-
-void ob___cudaRegisterVar(Id library, Ptr shadow, Ptr, const char* name, int, size_t, int, int) {
-  variables[shadow] = {library, name};
-}
-
-void ob___cudaRegisterManagedVar(Id, Ptr, Ptr, const char* name, int, size_t, int, int) {
-  lacks(std::string("The __managed__ variable ") + name);
-  _exit(1);  // No call could report it, and the program would use a null pointer.
 }
 
 uint8_t ob___cudaInitModule(Id library) {
@@ -142,6 +128,14 @@ int ob_cudaLaunchKernel(Id function, dim3 grid, dim3 block, Ptr* arguments, size
                                            block.z, shared, stream, arguments, nullptr));
 }
 
+int ob_cudaLaunchCooperativeKernel(Id function, dim3 grid, dim3 block, Ptr* arguments,
+                                   size_t shared, Id stream) {
+  TRY(prepare_kernel(function));
+  if (shared > UINT32_MAX) return kInvalidValue;
+  return as_the_runtimes(ob_cuLaunchCooperativeKernel(function, grid.x, grid.y, grid.z, block.x,
+                                                      block.y, block.z, shared, stream, arguments));
+}
+
 // The two configurations differ only in the width of the shared size, which padding covers.
 int ob_cudaLaunchKernelExC(const void* config, Id function, Ptr* arguments) {
   TRY(prepare_kernel(function));
@@ -156,15 +150,21 @@ int ob_cudaFuncGetAttributes(void* attributes, Id function) {
   TRY(prepare_kernel(function));
   int size, *next = found.numbers;
   for (const int n : {1, 2, 3}) {
-    TRY(send_cuFuncGetAttribute(&size, n, function));
+    TRY(ob_cuFuncGetAttribute(&size, n, function));
     found.sizes[n - 1] = size;
   }
   for (const int n : {0, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 15, 14})
-    TRY(send_cuFuncGetAttribute(next++, n, function));
+    TRY(ob_cuFuncGetAttribute(next++, n, function));
   std::memcpy(attributes, &found, sizeof found);
   return 0;
 }
 
+int ob_cudaKernelSetAttributeForDevice(Id kernel, int attribute, int value, int device) {
+  TRY(retain_for_runtime(device));
+  return ob_cuKernelSetAttribute(attribute, value, kernel, device);
+}
+
+int ob_cudaDriverGetVersion(int* version) { return ob_cuDriverGetVersion(version); }
 int ob_cudaRuntimeGetVersion(int* version) { return give(version, kCudaVersion); }
 
 int ob_cudaGetDriverEntryPointByVersion(const char* name, Ptr* function, unsigned version,
@@ -178,7 +178,7 @@ int ob_cudaGetDriverEntryPoint(const char* name, Ptr* function, size_t flags, in
 }
 
 int ob_cudaGetDevice(int* device) {
-  TRY(ob_cuInit(0));
+  TRY(start_runtime());
   *device = 0;
   for (size_t n = 0; n < state.devices.size(); ++n)  // After a reset it is current, and not alive.
     if (current_context() && state.devices[n].primary == current_context()) *device = n;
@@ -187,14 +187,20 @@ int ob_cudaGetDevice(int* device) {
 }
 
 int ob_cudaSetDevice(int number) {
-  TRY(ob_cuInit(0));
-  TRY(ob_cuDeviceGet(nullptr, number));
-  Device& device = state.devices[number];
-  if (Id context; !device.is_the_runtimes || !find(device.primary, Type::kContext)) {
-    TRY(ob_cuDevicePrimaryCtxRetain(&context, number));
-    device.retained -= std::exchange(device.is_the_runtimes, true);
-  }
-  return ob_cuCtxSetCurrent(device.primary);
+  TRY(retain_for_runtime(number));
+  return ob_cuCtxSetCurrent(state.devices[number].primary);
+}
+
+int ob_cudaDeviceEnablePeerAccess(int peer, unsigned flags) {
+  TRY(ob_prepare_runtime(true));
+  TRY(retain_for_runtime(peer));
+  return ob_cuCtxEnablePeerAccess(state.devices[peer].primary, flags);
+}
+
+int ob_cudaDeviceDisablePeerAccess(int peer) {
+  TRY(ob_prepare_runtime(true));
+  TRY(retain_for_runtime(peer));
+  return ob_cuCtxDisablePeerAccess(state.devices[peer].primary);
 }
 
 int ob_cudaGetDeviceFlags(unsigned* flags) {
@@ -208,7 +214,7 @@ int ob_cudaSetDeviceFlags(unsigned flags) {
       8;  // The driver refuses it, and mapping is refused where it is asked for.
   int device;
   TRY(ob_cudaGetDevice(&device));
-  return send_cuDevicePrimaryCtxSetFlags_v2(device, flags & ~kMapHost);
+  return ob_cuDevicePrimaryCtxSetFlags_v2(device, flags & ~kMapHost);
 }
 
 int ob_cudaDeviceReset() {
@@ -219,7 +225,7 @@ int ob_cudaDeviceReset() {
 }
 
 int ob_cudaGetDeviceProperties(void* properties, int device) {
-  TRY(ob_cuInit(0));
+  TRY(start_runtime());
   TRY(ob_cuDeviceGet(nullptr, device));
   char* const bytes = static_cast<char*>(std::memset(properties, 0, kPropertiesBytes));
   TRY(send_cuDeviceGetName(bytes, kUuidAt, device));
@@ -234,71 +240,6 @@ int ob_cudaGetDeviceProperties(void* properties, int device) {
   }
   return 0;
 }
-
-int ob_cudaMalloc(DevPtr* address, size_t size) {
-  TRY(ob_prepare_runtime(true));
-  return size ? ob_cuMemAlloc_v2(address, size) : give(address, 0);
-}
-
-int ob_cudaMallocPitch(DevPtr* address, size_t* pitch, size_t width, size_t rows) {
-  TRY(ob_prepare_runtime(true));
-  return width && rows ? ob_cuMemAllocPitch_v2(address, pitch, width, rows, 16)
-                       : give(address, 0) + give(pitch, 0);
-}
-
-int ob_cudaPointerGetAttributes(void* attributes, DevPtr address) {
-  struct {
-    int type, device;
-    DevPtr there, here;
-    long reserved[8];
-  } found{};
-  int wanted[] = {2, 9, 3, 4};
-  Ptr values[] = {&found.type, &found.device, &found.there, &found.here};
-  TRY(ob_cuInit(0));
-  TRY(ob_cuPointerGetAttributes(4, wanted, values, address));
-  std::memcpy(attributes, &found, sizeof found);
-  return 0;
-}
-
-int ob_cudaMemcpy(DevPtr to, DevPtr from, size_t size, int kind) {
-  return copy_of_kind(to, 0, from, 0, size, 1, kind, {});
-}
-int ob_cudaMemcpyAsync(DevPtr to, DevPtr from, size_t size, int kind, Id stream) {
-  return copy_of_kind(to, 0, from, 0, size, 1, kind, stream);
-}
-
-int ob_cudaMemcpy2D(DevPtr to, size_t to_pitch, DevPtr from, size_t from_pitch, size_t width,
-                    size_t rows, int kind) {
-  return copy_of_kind(to, to_pitch, from, from_pitch, width, rows, kind, {});
-}
-
-int ob_cudaMemcpy2DAsync(DevPtr to, size_t to_pitch, DevPtr from, size_t from_pitch, size_t width,
-                         size_t rows, int kind, Id stream) {
-  return copy_of_kind(to, to_pitch, from, from_pitch, width, rows, kind, stream);
-}
-
-int ob_cudaMemcpyToSymbol(Ptr symbol, DevPtr from, size_t size, size_t offset, int kind) {
-  return copy_symbol(symbol, from, size, offset, kind, true, {});
-}
-
-int ob_cudaMemcpyToSymbolAsync(Ptr symbol, DevPtr from, size_t size, size_t offset, int kind,
-                               Id stream) {
-  return copy_symbol(symbol, from, size, offset, kind, true, stream);
-}
-
-int ob_cudaMemcpyFromSymbol(DevPtr to, Ptr symbol, size_t size, size_t offset, int kind) {
-  return copy_symbol(symbol, to, size, offset, kind, false, {});
-}
-
-int ob_cudaMemcpyFromSymbolAsync(DevPtr to, Ptr symbol, size_t size, size_t offset, int kind,
-                                 Id stream) {
-  return copy_symbol(symbol, to, size, offset, kind, false, stream);
-}
-
-int ob_cudaGetSymbolAddress(DevPtr* address, Ptr symbol) {
-  return find_symbol(symbol, address, nullptr);
-}
-int ob_cudaGetSymbolSize(size_t* size, Ptr symbol) { return find_symbol(symbol, nullptr, size); }
 
 int ob_cudaStreamCreate(Id* stream) {
   TRY(ob_prepare_runtime(true));

@@ -20,9 +20,9 @@ Handler: TypeAlias = Callable[[memoryview], list[Any]]
 class Handles:
     def __init__(self) -> None:
         self.context = 0  # The id of the one that is current.
-        self.real: dict[
-            int, tuple[int, int, int]
-        ] = {}  # By id: its type, the driver's, its context.
+        # By id: its type, the driver's handle, and its context.
+        self.real: dict[int, tuple[int, int, int]] = {}
+        self.when_streams_end: Callable[[], None] = lambda: None
 
     def find(self, number: int, kind: int) -> int:
         if number <= 1 and kind == _STREAM:
@@ -34,6 +34,7 @@ class Handles:
 
     def forget(self, context: int) -> None:
         self.real = {n: found for n, found in self.real.items() if context not in (n, found[2])}
+        self.when_streams_end()
 
 
 def _buffer(size: int, data: memoryview | bytes = b"") -> Any:
@@ -87,6 +88,8 @@ def make_handler(row: Call, handles: Handles, own: Callable[..., bytes | None] |
                 handles.real[words[at]] = param.handle, arguments[at][0], handles.context
             elif param.kind is Kind.FREED:
                 del handles.real[words[at]]
+                if param.handle == _STREAM:
+                    handles.when_streams_end()
         return [*reply, more] if more else reply
 
     return handle

@@ -10,6 +10,7 @@ from pathlib import Path
 from outboard.errors import CannotServe
 
 NOT_SUPPORTED, BLAS_NOT_SUPPORTED = 801, 15
+_UNKNOWN = 1 << 31
 
 
 class Failed(Exception):
@@ -68,3 +69,12 @@ def word_from(symbol: str, *arguments: object) -> int:
     result = ctypes.c_uint64()
     call(symbol, ctypes.byref(result), *arguments)
     return result.value
+
+
+def attributes(symbol: str, count: int, owner: int) -> list[int]:
+    """Return every attribute of a device or a function. The client knows the mark of a gap."""
+    numbers = [_UNKNOWN] * count
+    for attribute in range(count):
+        with contextlib.suppress(Failed):
+            numbers[attribute] = word_from(symbol, attribute, owner)
+    return numbers

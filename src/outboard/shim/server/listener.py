@@ -5,11 +5,14 @@ import ctypes
 import os
 import signal
 import socket
+from pathlib import Path
 
 from outboard.remote.sockets import tune
+from outboard.server import folders
 from outboard.server.listener.accept import Listener, Log
 from outboard.shim.calls import TABLE_HASH
 from outboard.shim.server import libraries
+from outboard.shim.server.images import Images
 from outboard.shim.server.session import Conversation
 from outboard.wire import proof
 
@@ -23,9 +26,10 @@ def check_driver() -> None:
 
 
 class ShimListener(Listener):
-    def __init__(self, server: socket.socket, token: str, log: Log) -> None:
+    def __init__(self, server: socket.socket, token: str, log: Log, modules: Path) -> None:
         super().__init__(server, proof.SHIM, token, log)
         self._sessions: set[int] = set()
+        self._images = Images(modules, folders.name_for(token))
 
     def answer(self, connection: socket.socket, peer: str, hello: bytes) -> None:
         """The answer is why the client is refused. An empty one is a welcome."""
@@ -38,7 +42,7 @@ class ShimListener(Listener):
         if refusal:
             self.log(f"refused {peer}: {refusal}", False)
             return
-        process = self.fork(connection, lambda: _run_session(connection))
+        process = self.fork(connection, lambda: _run_session(connection, self._images))
         self._sessions.add(process)
         self.log(f"session {process} opened", False)
 
@@ -55,10 +59,10 @@ class ShimListener(Listener):
             os.kill(process, signal.SIGKILL)
 
 
-def _run_session(connection: socket.socket) -> None:
+def _run_session(connection: socket.socket, images: Images) -> None:
     ctypes.CDLL(None).prctl(_DIE_WITH_PARENT, signal.SIGKILL)
     with contextlib.suppress(ConnectionError, TimeoutError):  # The client has gone.
         connection.setblocking(True)
         tune(connection)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-        Conversation(connection).serve()
+        Conversation(connection).serve(images)

@@ -5,11 +5,12 @@ from collections.abc import Callable, Iterator
 
 from outboard.errors import ProtocolError
 
-HEADER = struct.Struct("<IHHQ")  # bytes that follow, the call's number, whether it waits, context
-REPLY = struct.Struct(
-    "<iIIII"
-)  # status, whether it is an earlier call's, then bytes of data, stdout and stderr
+HEADER = struct.Struct("<IHHQ")  # Bytes that follow, the call's number, its answer, its context.
+NO_ANSWER, ANSWER_NOW, ANSWER_LATER = range(3)
+# The status, whether it is an earlier call's, and then the bytes of data, stdout and stderr.
+REPLY = struct.Struct("<iIIII")
 HEARTBEAT = REPLY.pack(-1, 0, 0, 0, 0)
+NOTICE = -2  # In place of the status, in an answer that nobody waits for.
 MAX_RECORD_BYTES = 1 << 30
 _BUFFER_BYTES = 4 << 20
 
@@ -24,11 +25,11 @@ def read_records(
     while True:
         needed = header_bytes
         while end - start >= header_bytes:
-            size, number, waits, context = unpack(buffer, start)
+            size, number, answer, context = unpack(buffer, start)
             if (stop := start + header_bytes + size) > end:
                 needed += size
                 break
-            yield number, waits, context, buffer[start + header_bytes : stop]
+            yield number, answer, context, buffer[start + header_bytes : stop]
             start = stop
         if needed > MAX_RECORD_BYTES:
             raise ProtocolError(f"A record has {needed} bytes; the limit is {MAX_RECORD_BYTES}.")

@@ -1,36 +1,24 @@
-"""The requests of our own: copies, loading and linking, and launches."""
+"""The requests of our own for devices, copies, events and graphs."""
 
-import contextlib
 import ctypes
-import itertools
 import struct
-from typing import Any
 
-from outboard.errors import ProtocolError
 from outboard.shim.rows import HANDLES
 from outboard.shim.server.dispatch import Handles
-from outboard.shim.server.libraries import NOT_SUPPORTED, Failed, call, function, word_from
+from outboard.shim.server.libraries import (
+    NOT_SUPPORTED,
+    Failed,
+    attributes,
+    call,
+    function,
+    word_from,
+)
 
 MIN_DRIVER = 12040  # For cuFuncGetParamInfo.
-MAX_ARGUMENT_BYTES = 32 << 10
-_ATTRIBUTES, _UNKNOWN = 160, 1 << 31
-_INVALID_VALUE = 1
-_LOG_BYTES = 16 << 10
-_PLAIN_OPTIONS = {*range(35)} - {
-    3,
-    4,
-    5,
-    6,
-    17,
-    18,
-    19,
-    25,
-    26,
-    27,
-    28,
-}  # The others hold addresses.
-_LAUNCH = struct.Struct("<5Q7I")
-_FUNCTION, _STREAM = HANDLES.index("Function"), HANDLES.index("Stream")
+_ATTRIBUTES = 160
+_NOT_READY, _EVENT = 600, HANDLES.index("Event")
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 128
+_MAP_LAYOUT = struct.Struct("<6I5Q5Q5I5I")
 
 
 def _address(data: memoryview) -> int:
@@ -49,53 +37,21 @@ def _copy_2d(
     call("cuMemcpy2DAsync_v2", (ctypes.c_uint64 * 16)(*ends, width, rows), stream)
 
 
-class _Options:
-    """The JIT keeps these addresses for as long as a link lasts."""
-
-    def __init__(self, pairs: memoryview, has_logs: bool = True) -> None:
-        given = [pair for pair in struct.iter_unpack("<QQ", pairs) if pair[0] in _PLAIN_OPTIONS]
-        self._logs = [ctypes.create_string_buffer(_LOG_BYTES + 1) for _ in range(2 * has_logs)]
-        for option, log in zip((3, 5), self._logs, strict=False):
-            given += (option, ctypes.addressof(log)), (option + 1, _LOG_BYTES)
-        options = (ctypes.c_int * len(given))(*(option for option, _ in given))
-        self.arguments = len(given), options, (ctypes.c_uint64 * len(given))(*(v for _, v in given))
-
-    def run(self, symbol: str, *arguments: Any) -> bytes:
-        try:
-            call(symbol, *arguments)
-        except Failed as failure:
-            raise Failed(failure.args[0], self.logs()) from None
-        return self.logs()
-
-    def logs(self) -> bytes:
-        return b"".join(log.value + b"\0" for log in self._logs)
-
-
 class Requests:
     def __init__(self, handles: Handles) -> None:
         self._handles = handles
-        self._links: dict[int, _Options] = {}
-        self._block, self._block_size = (ctypes.c_char * MAX_ARGUMENT_BYTES)(), ctypes.c_size_t()
-        self._block_view = memoryview(self._block).cast("B")
-        self._extra = (ctypes.c_void_p * 5)(
-            1, ctypes.addressof(self._block), 2, ctypes.addressof(self._block_size), 0
-        )
 
     def describe(self) -> bytes:
         call("cuInit", 0)
         if (version := word_from("cuDriverGetVersion")) < MIN_DRIVER:
             print(
-                "outboard: The server's NVIDIA driver is too old: the shim needs 550 or later.",
+                "outboard: The server's NVIDIA driver is too old: the shim needs 580 or later.",
                 flush=True,
             )
             raise Failed(NOT_SUPPORTED)
         numbers = [version]
-        for device, attribute in itertools.product(
-            range(word_from("cuDeviceGetCount")), range(_ATTRIBUTES)
-        ):
-            numbers.append(_UNKNOWN)
-            with contextlib.suppress(Failed):
-                numbers[-1] = word_from("cuDeviceGetAttribute", attribute, device)
+        for device in range(word_from("cuDeviceGetCount")):
+            numbers += attributes("cuDeviceGetAttribute", _ATTRIBUTES, device)
         return struct.pack(f"<{len(numbers)}I", *numbers)
 
     def upload(
@@ -126,66 +82,36 @@ class Requests:
             call("cuMemcpyDtoHAsync_v2", _address(data), source, size, stream)
         call("cuStreamSynchronize", stream)
 
-    def load(self, module: Any, _: int, image: memoryview, __: int, pairs: memoryview) -> bytes:
-        options = _Options(pairs)
-        return options.run("cuModuleLoadDataEx", module, bytes(image), *options.arguments)
+    def finish_stream(self, stream: int) -> None:
+        call("cuStreamSynchronize", stream)
 
-    def look_up(self, found: Any, module: int, name: memoryview) -> bytes:
-        """Return its limits, and each argument's offset and size. No call gives their number."""
-        call("cuModuleGetFunction", found, module, bytes(name))
-        numbers = [word_from("cuFuncGetAttribute", attribute, found[0]) for attribute in (0, 8)]
-        offset, size = ctypes.c_size_t(), ctypes.c_size_t()
-        for index in itertools.count():
-            status = function("cuFuncGetParamInfo", 4)(
-                found[0], index, ctypes.byref(offset), ctypes.byref(size)
-            )
-            if status == _INVALID_VALUE:
-                break
-            if status:
+    def finish_context(self) -> None:
+        call("cuCtxSynchronize")
+
+    def query_events(self, _: int, ids: memoryview) -> bytes:
+        """Return a byte for each: whether it is done."""
+        done = bytearray()
+        for (number,) in struct.iter_unpack("<Q", ids):
+            status = function("cuEventQuery", 1)(self._handles.find(number, _EVENT))
+            if status not in (0, _NOT_READY):
                 raise Failed(status)
-            numbers += offset.value, size.value
-        return struct.pack(f"<{len(numbers)}I", *numbers)
+            done.append(status == 0)
+        return bytes(done)
 
-    def launch_record(self, body: memoryview) -> list[Any]:
-        """The call whose speed counts, so it reads its record itself."""
-        kernel, stream, _, size, _, *shape = _LAUNCH.unpack_from(body)
-        if size != len(body) - _LAUNCH.size or size > MAX_ARGUMENT_BYTES:
-            raise ProtocolError(f"A launch has {size} bytes of arguments.")
-        self._block_view[:size], self._block_size.value = body[_LAUNCH.size :], size
-        find = self._handles.find
-        if status := function("cuLaunchKernel", 11)(
-            find(kernel, _FUNCTION),
-            *shape,
-            find(stream, _STREAM),
-            None,
-            self._extra if size else None,
-        ):
-            raise Failed(status)
-        return []
+    ask_of_events = query_events
 
-    def start_link(self, link: Any, _: int, pairs: memoryview) -> None:
-        options = _Options(pairs)
-        call("cuLinkCreate_v2", *options.arguments, link)
-        self._links[link[0]] = options
+    def set_peer_access(self, _: int, peer: int, is_on: int) -> None:
+        call("cuCtxEnablePeerAccess", peer, 0) if is_on else call("cuCtxDisablePeerAccess", peer)
 
-    def add_to_link(
-        self,
-        link: int,
-        kind: int,
-        name: memoryview,
-        size: int,
-        data: memoryview,
-        _: int,
-        pairs: memoryview,
-    ) -> bytes:
-        own = _Options(pairs, has_logs=False)
-        return self._links[link].run(
-            "cuLinkAddData_v2", link, kind, bytes(data), size, bytes(name), *own.arguments
-        )
+    def encode_tensor_map(self, result: memoryview, address: int, layout: memoryview) -> None:
+        kind, rank, *options = _MAP_LAYOUT.unpack(layout)[:6]
+        arrays = (bytes(layout[start:]) for start in (24, 64, 104, 124))
+        room = ctypes.create_string_buffer(_MAP_BYTES + _MAP_ALIGNMENT)
+        made = ctypes.addressof(room) + -ctypes.addressof(room) % _MAP_ALIGNMENT
+        call("cuTensorMapEncodeTiled", made, kind, rank, address, *arrays, *options)
+        result[:] = ctypes.string_at(made, _MAP_BYTES)
 
-    def complete_link(self, link: int) -> bytes:
-        image, size = ctypes.c_void_p(), ctypes.c_size_t()
-        logs = self._links[link].run(
-            "cuLinkComplete", link, ctypes.byref(image), ctypes.byref(size)
-        )
-        return logs + ctypes.string_at(image, size.value)
+    def cuGraphExecUpdate_v2(self, ready: int, graph: int, result: memoryview) -> None:
+        """Its result matters when it fails."""
+        if status := function("cuGraphExecUpdate_v2", 3)(ready, graph, _address(result)):
+            raise Failed(status, bytes(result))

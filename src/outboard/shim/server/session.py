@@ -19,8 +19,18 @@ from outboard.shim.calls import FORWARDED
 from outboard.shim.rows import HANDLES
 from outboard.shim.server.blas_lt import BlasLt
 from outboard.shim.server.dispatch import Handles, make_handler
+from outboard.shim.server.images import Images
+from outboard.shim.server.launches import Launches
 from outboard.shim.server.libraries import Failed, call
-from outboard.shim.server.records import HEARTBEAT, REPLY, read_records
+from outboard.shim.server.modules import Modules
+from outboard.shim.server.records import (
+    ANSWER_LATER,
+    ANSWER_NOW,
+    HEARTBEAT,
+    NOTICE,
+    REPLY,
+    read_records,
+)
 from outboard.shim.server.requests import Requests
 
 MAX_OUTPUT_BYTES = 1 << 20  # In one reply. The rest goes with the next.
@@ -29,31 +39,30 @@ _CONTEXT = HANDLES.index("Context")
 _ENDINGS = ("cuCtxDestroy", "cuDevicePrimaryCtxRelease", "cuDevicePrimaryCtxReset")
 _AS_THE_USER_KNOWS = {
     "launch": "A kernel launch",
+    "launch_checked": "A kernel launch",
+    "finish_stream": "A stream's synchronization",
+    "finish_context": "The GPU's earlier work",
     "upload": "A copy to the device",
     "lt_matmul": "cublasLtMatmul",
 }
 
 
 class Session:
-    def __init__(self) -> None:
+    def __init__(self, images: Images) -> None:
         self._handles = Handles()
-        self._requests, self._lt = Requests(self._handles), BlasLt(self._handles)
+        self._lt, launches = BlasLt(self._handles), Launches(self._handles)
+        self._parts = self, Requests(self._handles), Modules(images), self._lt
         self._primaries: dict[int, int] = {}  # The driver's handle, by device.
         self._poison, self._poisoned = 0, set[int]()
         self._handlers = [
-            self._requests.launch_record
-            if row.symbol == "launch"
+            launches.run
+            if row.symbol in ("launch", "launch_checked")
             else make_handler(row, self._handles, self._own(row.symbol))
             for row in FORWARDED
         ]
 
     def _own(self, symbol: str) -> Any:
-        return next(
-            filter(
-                None, (getattr(part, symbol, None) for part in (self, self._requests, self._lt))
-            ),
-            None,
-        )
+        return next((getattr(part, symbol) for part in self._parts if hasattr(part, symbol)), None)
 
     def run(
         self, number: int, waits: int, context: int, body: memoryview
@@ -151,13 +160,19 @@ class Conversation:
             with tempfile.TemporaryFile() as file:
                 os.dup2(file.fileno(), descriptor)
 
-    def serve(self) -> None:
+    def serve(self, images: Images) -> None:
         threading.Thread(target=self._beat, daemon=True).start()
-        run = Session().run
-        for number, waits, context, body in read_records(self._read_into):
-            outcome = run(number, waits, context, body)
-            if waits:
+        run = Session(images).run
+        for number, answer, context, body in read_records(self._read_into):
+            outcome = run(number, answer, context, body)
+            if answer == ANSWER_NOW:
                 self._reply(*outcome)
+            elif answer == ANSWER_LATER:
+                self._notify(b"".join(outcome[2]))
+
+    def _notify(self, data: bytes) -> None:
+        with self._sending:
+            self._connection.sendall(REPLY.pack(NOTICE, 0, len(data), 0, 0) + data)
 
     def _read_into(self, target: memoryview) -> int:
         self._is_idle = True

@@ -19,12 +19,14 @@ OLDEST_TORCH := torch==2.11.0
 OLDEST := $(SECOND)/oldest
 CORE_TESTS := tests/core tests/pytorch tests/server/test_executor.py \
 	$(patsubst %,tests/device/test_%.py,tensors runtime failures random saving shape_rules)
+REAL_PROGRAMS := tests/shim/test_real_programs.py
+LLAMA := .llama
 WHEELS ?= wheels
 WHEELS_PYTHON ?= 3.12
 
 .PHONY: demo test test-stand-in test-full sweep-cpu sweep-stand-in test-oldest test-gpu \
-	test-libraries wheels lint docs mispredicted benchmark on-stand-in benchmark-host \
-	benchmark-ordinary
+	test-libraries test-shim-programs wheels lint docs mispredicted benchmark on-stand-in \
+	benchmark-host benchmark-ordinary
 demo: $(VENV)/.installed
 	$(BIN)/outboard run --local examples/train_gpt.py
 
@@ -41,6 +43,7 @@ test-stand-in: $(VENV)/.installed-dev
 test-full: $(VENV)/.installed-dev
 	TEST_FULL=1 $(BIN)/python $(PYTEST) --ignore $(SWEEP)
 	TEST_FULL=1 $(MAKE) on-stand-in ARGS='$(PYTEST) tests/device tests/examples --ignore $(SWEEP)'
+	$(MAKE) test-shim-programs
 	TEST_FULL=1 $(MAKE) -j 2 sweep-cpu sweep-stand-in
 
 sweep-cpu:
@@ -59,12 +62,16 @@ test-gpu:
 test-libraries: $(SECOND)/.installed-libraries
 	$(SECOND)/bin/python -m pytest tests/libraries/test_libraries.py tests/device/test_triton.py
 
+test-shim-programs: $(SECOND)/.installed-libraries $(if $(shell command -v micromamba),$(LLAMA)/.installed)
+	TEST_FULL=1 TEST_DEVICE=stand-in $(SECOND)/bin/python -m pytest $(REAL_PROGRAMS)
+
 # All that `make test-gpu` needs beside torch and NumPy, for a machine with no network.
 wheels: $(VENV)/.installed
 	$(BIN)/python -m pip download --dest '$(WHEELS)' --only-binary=:all: \
 		--python-version $(WHEELS_PYTHON) $(patsubst %,--platform manylinux_2_%_x86_64,17 27 28) \
 		detect-secrets filelock google-re2 msgspec nvidia-ml-py packaging platformdirs psutil \
-		pyelftools rich typer webencodings xxhash zstandard expecttest hypothesis pytest
+		pyelftools rich typer webencodings xxhash zstandard expecttest hypothesis pytest \
+		gguf
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
@@ -128,6 +135,12 @@ $(SECOND)/.installed-libraries: $(SECOND)/.installed-dev
 # Only torch itself. It borrows NVIDIA's libraries, some gigabytes, from the second environment.
 $(OLDEST)/.installed: $(SECOND)/.installed-dev
 	$(SECOND)/bin/python -m pip install --upgrade --no-deps --target $(OLDEST) '$(OLDEST_TORCH)'
+	touch $@
+
+# The override lets a machine with no driver have the CUDA build.
+$(LLAMA)/.installed:
+	CONDA_OVERRIDE_CUDA=13.0 micromamba create --yes --quiet --prefix '$(CURDIR)/$(LLAMA)' \
+		--channel conda-forge 'llama.cpp=7700=cuda130*'
 	touch $@
 
 # The peer has a package named rgpu too, so it needs an environment of its own.

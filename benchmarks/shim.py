@@ -1,10 +1,11 @@
-"""Run one binary natively and through the shim, by turns.
+"""Run one binary natively, through the shim and through the last release's, by turns.
 
 With no GPU, both sides use the tests' stand-in driver, and the times show only the shim's overhead.
 """
 
 import statistics
 import sys
+import tarfile
 import tempfile
 from pathlib import Path
 
@@ -15,16 +16,33 @@ sys.path.append(str(Path(__file__).parent.parent / "tests"))
 import cuda_kit
 import rig
 
-ROUNDS, BYTES, COPY_TARGET = 7, 256 << 20, 0.5
+ROUNDS, BYTES, COPY_TARGET, LAUNCH_TARGET = 11, 256 << 20, 0.5, 0.6
+RELEASE = "0109963"
 CASES = {
     "empty": "10,000 empty kernels, then a synchronize",
+    "arguments": "10,000 kernels with changing arguments",
     "upload": "256 MB up",
     "download": "256 MB down",
 }
+LAUNCHES = ("empty", "arguments")
 ON_A_GPU = {
     "short": ("10,000 kernels of 10 µs", 1.3),
     "products": ("20 products of 4096 × 4096", 1.05),
 }
+
+
+def last_release(folder: Path) -> Path | None:
+    """Return the folder of its source, if the project's history is here."""
+    archive = folder / "release.tar"
+    if rig.run(["git", "-C", rig.ROOT, "archive", "-o", archive, RELEASE, "src"]).returncode:
+        return None
+    with tarfile.open(archive) as source:
+        source.extractall(folder, filter="data")
+    return folder / "src"
+
+
+def seconds(command: list[object], **variables: object) -> list[float]:
+    return list(map(float, rig.output_of(rig.run(command, **variables)).split()))
 
 
 def main() -> int:
@@ -48,22 +66,26 @@ def main() -> int:
             *libraries,
         )
         command = [folder / "run", ptx.read_text(), *titles]
-        with cuda_kit.serving(None if has_gpu else folder) as server:
-            shim = [*rig.OUTBOARD, "run", "--shim", "--server", server.address, "--"]
-            path = cuda_kit.KIT / "lib" if has_gpu else folder
+        driver, old = None if has_gpu else folder, last_release(folder)
+        with (
+            cuda_kit.serving(driver) as server,
+            cuda_kit.serving(driver, PYTHONPATH=old) as earlier,
+        ):
             rounds = [
                 (
-                    rig.run(command, LD_LIBRARY_PATH=path),
-                    rig.run([*shim, *command]),
+                    seconds(command, LD_LIBRARY_PATH=driver or cuda_kit.KIT / "lib"),
+                    seconds(cuda_kit.under_shim(server, *command)),
                     bare_socket.transfer(BYTES),
+                    old
+                    and seconds(
+                        cuda_kit.under_shim(earlier, *command[:2], *LAUNCHES), PYTHONPATH=old
+                    ),
                 )
                 for _ in range(ROUNDS)
             ]
     print_row("Case", "Native, ms", "Shim, ms", "Ratio", "Target", is_head=True)
     for at, (case, title) in enumerate(titles.items()):
-        native, ours = (
-            [float(rig.output_of(each[side]).split()[at]) for each in rounds] for side in (0, 1)
-        )
+        native, ours = ([each[side][at] for each in rounds] for side in (0, 1))
         ratio, verdict, unit = (
             [o / n for n, o in zip(native, ours, strict=True)],
             "",
@@ -82,7 +104,16 @@ def main() -> int:
                 case, f"≥ {COPY_TARGET}", statistics.median(ratio) >= COPY_TARGET
             )
         print_row(title, spread(native, 1e3), spread(ours, 1e3), f"{spread(ratio)} {unit}", verdict)
-    return bool(targets.problems)
+    if old:
+        print_row("Case", "Last release, ms", "Ratio", "Target", is_head=True)
+        for at, case in enumerate(LAUNCHES):
+            ratio = [each[1][at] / each[3][at] for each in rounds]
+            is_met = statistics.median(ratio) <= LAUNCH_TARGET
+            verdict = targets.judge(case, f"≤ {LAUNCH_TARGET}", is_met)
+            print_row(
+                titles[case], spread([each[3][at] for each in rounds], 1e3), spread(ratio), verdict
+            )
+    return targets.finish()
 
 
 if __name__ == "__main__":

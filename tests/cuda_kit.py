@@ -1,8 +1,10 @@
 """NVIDIA's compiler and headers, from their wheels; and stand-in libraries for a shim server."""
 
 import contextlib
+import re
 import subprocess
 import sysconfig
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -34,23 +36,40 @@ def nvcc(output, source, *flags):
 def build_stand_ins(folder):
     start = ["c++", "-std=c++17", "-shared", "-fPIC", "-w", f"-I{KIT}/include", "-o"]
     driver, blas = folder / "libcuda.so.1", folder / "libcublas.so.13"
-    compile_with(*start, driver, SOURCES / "fake/driver.cpp")
+    compile_with(*start, driver, SOURCES / "fake/driver.cpp", SOURCES / "fake/graphs.cpp")
     compile_with(*start, blas, SOURCES / "fake/blas.cpp", driver)
     (folder / "libcublasLt.so.13").symlink_to(blas)
     return folder
 
 
 @contextlib.contextmanager
-def serving(libraries):
+def serving(libraries, **variables):
     """With None, it uses this machine's real driver."""
-    variables = rig.environment(**({"LD_LIBRARY_PATH": libraries} if libraries else {}))
+    variables |= {"LD_LIBRARY_PATH": libraries} if libraries else {}
     command = [*rig.OUTBOARD, "shim", "serve", "--port", "0"]
-    with psutil.Popen(
-        command, env=variables, stdout=-1, stderr=subprocess.DEVNULL, text=True
-    ) as server:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        psutil.Popen(
+            command,
+            env=rig.environment(XDG_CACHE_HOME=cache, **variables),
+            stdout=-1,
+            stderr=subprocess.DEVNULL,
+            text=True,
+        ) as server,
+    ):
+        server.cache = Path(cache)
         try:
             server.address = server.stdout.readline().split()[1]
             yield server
         finally:
             with contextlib.suppress(psutil.NoSuchProcess):
                 server.terminate()
+
+
+def under_shim(server, *command):
+    return [*rig.OUTBOARD, "run", "--shim", "--server", server.address, "--", *map(str, command)]
+
+
+def stats_of(done):
+    """Return the waits and the bytes that a run under OUTBOARD_STATS=1 reports."""
+    return tuple(map(int, re.search(r"outboard: (\d+) waits, (\d+) bytes", done.stderr).groups()))

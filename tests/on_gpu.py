@@ -68,6 +68,7 @@ PARTS = {
     "operations": tests(OPERATIONS, modules=("expecttest",)),
     "tools": tests("-m", "gpu", "tests/cluster", "tests/diagnose", "tests/gpus"),
     "shim": tests("-m", "gpu", "tests/shim", modules=("cuda.bindings",)),
+    "shim-programs": tests("tests/shim/test_real_programs.py", modules=("gguf",)),
     "host": Part(["benchmarks/host.py", "--device", "cuda"]),
     "parking": Part(["benchmarks/parking.py", "--device", "cuda", "--rounds", "3"]),
     "steps": rows(

@@ -1,13 +1,21 @@
+import json
+import re
+import shutil
 import subprocess
 import sys
+import venv
+import zipfile
 
 import pytest
 
 import cuda_kit
+import indexes
 import released
 import rig
 import sshd
+from cuda_kit import under_shim
 from impostors import echo_the_proof, impostor
+from outboard.shim import selftest
 from outboard.shim.calls import TABLE_HASH
 from outboard.wire import proof
 
@@ -55,6 +63,14 @@ assert os.wait()[1] == 0
 ok(d.cuCtxSynchronize())
 ok(d.cuCtxDestroy(context))
 """
+LOADING = """
+import ctypes, sys
+cuda, made = ctypes.CDLL("libcuda.so.1"), ctypes.byref(ctypes.c_void_p())
+image = open(sys.argv[1], "rb").read() + b" " * (1 << 20)
+for device in (0, 1):
+    assert not cuda.cuInit(0) and not cuda.cuCtxCreate_v2(made, 0, device)
+    assert not cuda.cuModuleLoadData(made, image)
+"""
 
 
 @pytest.fixture(scope="module")
@@ -75,10 +91,6 @@ def either(request, stand_ins):
         yield server
 
 
-def under_shim(server, *command):
-    return [*rig.OUTBOARD, "run", "--shim", "--server", server.address, "--", *map(str, command)]
-
-
 @pytest.mark.parametrize(
     "case",
     [
@@ -90,6 +102,15 @@ def under_shim(server, *command):
         "properties",
         "blas",
         "blas_lt",
+        "graphs",
+        "graphs_with_copies",
+        "spoiled_captures",
+        "fills",
+        "peers",
+        "pools",
+        "synchronizing",
+        "polling",
+        "special_launches",
     ],
 )
 @pytest.mark.slow
@@ -153,7 +174,7 @@ def test_what_is_lacking_is_named_once_and_listed(fake, cases):
     )
 
 
-def test_a_static_runtime_and_a_stock_library_are_named(fake, tmp_path):
+def test_a_static_runtime_is_named(fake, tmp_path):
     (tmp_path / "app.cu").write_text(
         "__global__ void k() {}\nint main() { k<<<1, 1>>>(); return !!cudaDeviceSynchronize(); }"
     )
@@ -163,15 +184,86 @@ def test_a_static_runtime_and_a_stock_library_are_named(fake, tmp_path):
         "app has the CUDA runtime linked in statically" in done.stderr
         and "nvcc -cudart shared" in done.stdout
     )
-    done = rig.run(
-        [
-            *check,
-            sys.executable,
-            "-c",
-            f"import ctypes; ctypes.CDLL('{cuda_kit.KIT}/lib/libcudart.so.13')",
-        ]
-    )
-    assert done.returncode == 1 and "loaded by its absolute path" in done.stdout
+
+
+def test_a_library_is_the_shims_by_any_path_unless_it_is_of_another_cuda(fake, tmp_path):
+    check = [*rig.OUTBOARD, "shim", "check", "--server", fake.address, "--", sys.executable, "-c"]
+    for name in ("libcudart.so.13.0.96", "libcudart.so.12"):
+        shutil.copy(cuda_kit.KIT / "lib/libcudart.so.13", tmp_path / name)
+    (tmp_path / "libcudart.so").symlink_to("libcudart.so.12")
+    paths = [f"{cuda_kit.KIT}/lib/libcublasLt.so.13", f"{tmp_path}/libcudart.so.13.0.96"]
+    done = rig.run([*check, f"import ctypes; [ctypes.CDLL(path).ob_enter for path in {paths}]"])
+    assert [line.split()[0] for line in rig.output_of(done).splitlines()] == ["shim", "shim", "The"]
+    done = rig.run([*check, f"import ctypes; ctypes.CDLL('{tmp_path}/libcudart.so')"])
+    assert done.returncode == 1 and "libcudart.so.12 is of another CUDA" in done.stdout
+
+
+def test_a_program_loads_whatever_it_imports_and_check_lists_what_is_not_served(fake, tmp_path):
+    def checked(*unused):
+        calls = "".join(f"{name}();" for name in unused)
+        main = f"int main(int n) {{ if (n > 1) {{ {calls} }} cudaGLGetDevices(); cublasSdot(); }}"
+        (tmp_path / "app.c").write_text(main)
+        (tmp_path / "later.c").write_text("void cudaFromTheFuture() {} void cufftExecC2C() {}")
+        cuda_kit.compile_with("cc", "-shared", "-o", tmp_path / "libcufft.so", tmp_path / "later.c")
+        libraries = [cuda_kit.KIT / f"lib/lib{name}.so.13" for name in ("cudart", "cublas")]
+        linking = [*libraries, tmp_path / "libcufft.so", "-Wl,-z,now,--allow-shlib-undefined"]
+        cuda_kit.compile_with(
+            "cc", "-std=gnu89", "-w", "-o", tmp_path / "app", tmp_path / "app.c", *linking
+        )
+        done = rig.run(
+            [
+                *rig.OUTBOARD,
+                "shim",
+                "check",
+                "--json",
+                "--server",
+                fake.address,
+                "--",
+                tmp_path / "app",
+            ]
+        )
+        return json.loads(done.stdout), done.stderr
+
+    found, said = checked("cudaCreateChannelDesc", "cudaFromTheFuture", "cufftExecC2C")
+    assert found["missing_calls"] == [
+        "cublasSdot",
+        "cudaFromTheFuture",
+        "cudaGLGetDevices",
+        "cufftExecC2C",
+    ]
+    # The first returns an error. The second returns its result, and so ends the program.
+    assert re.findall(r"(\w+) is not implemented", said) == ["cudaGLGetDevices", "cublasSdot"]
+    assert found["exit_code"] == 1
+
+
+@pytest.mark.slow
+def test_a_tensor_map_is_the_drivers_own(fake, cases):
+    rig.output_of(rig.run(under_shim(fake, cases, "tensor_maps")))
+
+
+@pytest.mark.slow
+def test_a_module_travels_once_for_all_gpus_and_runs(stand_ins, tmp_path):
+    cuda_kit.nvcc(tmp_path / "k.ptx", PROGRAMS / "kernels.cu", "-ptx")
+    with cuda_kit.serving(stand_ins) as server:
+
+        def megabytes_sent():
+            command = under_shim(server, sys.executable, "-c", LOADING, tmp_path / "k.ptx")
+            rig.output_of(done := rig.run(command, OUTBOARD_STATS=1))
+            return cuda_kit.stats_of(done)[1] >> 20
+
+        assert [megabytes_sent(), megabytes_sent()] == [1, 0]
+        [kept] = server.cache.glob("**/modules/*")
+        assert kept.stat().st_mode & 0o077 == 0
+        kept.write_bytes(kept.read_bytes()[:-9])
+        assert [megabytes_sent(), megabytes_sent()] == [1, 0]
+
+
+def test_an_old_driver_is_named_to_the_runtime_and_serves_the_drivers_calls(stand_ins, cases):
+    with cuda_kit.serving(stand_ins, FAKE_CUDA_VERSION=12080) as server:
+        done = rig.run(under_shim(server, cases, "kernels"))
+        assert done.returncode == 1 and "which need 580 or later" in done.stderr
+        done = rig.run([*rig.OUTBOARD, "shim", "check", "--server", server.address])
+        assert done.stdout.count("passed") == 2 and "which need 580 or later" in done.stderr
 
 
 def test_a_queued_call_that_fails_is_never_passed_over(fake, cases):
@@ -233,3 +325,46 @@ def test_a_private_server_and_one_on_a_host(stand_ins, cases, tmp_path):
             "--shim", "--device", "cpu", "--remote-python", sys.executable, "--", cases, "kernels"
         )
         assert rig.output_of(rig.run(command, RGPU_TOKEN=None)) == "thread 0"
+
+
+@pytest.mark.slow
+def test_a_host_gets_cublas_and_no_torch_and_only_if_its_driver_will_do(stand_ins, tmp_path):
+    """Its Python has what outboard needs but torch, and the mirror only a cuBLAS."""
+    if rig.has_gpu():
+        pytest.skip("the stand-ins cannot hide a real driver")
+    venv.create(tmp_path / "python", symlinks=True)
+    [packages] = tmp_path.glob("python/lib/*/site-packages")
+    for path in cuda_kit.KIT.parent.parent.iterdir():
+        if not re.match(r"torch|nvidia$|nvidia_cu|outboard|.*\.pth$", path.name):
+            (packages / path.name).symlink_to(path)
+    indexes.wheel(tmp_path / "mirror", "nvidia_cublas", "13.9")
+    with zipfile.ZipFile(next(tmp_path.glob("mirror/*")), "a") as wheel:
+        for name in ("libcublas.so.13", "libcublasLt.so.13"):
+            wheel.write(stand_ins / name, f"nvidia/cu13/lib/{name}")
+    (tmp_path / "driver").mkdir()
+    (tmp_path / "driver/libcuda.so.1").symlink_to(stand_ins / "libcuda.so.1")
+    smi = tmp_path / "driver/nvidia-smi"
+    (tmp_path / "host").mkdir()
+    with sshd.hosting(tmp_path / "host") as host:
+        paths = f"export LD_LIBRARY_PATH={smi.parent} PATH={smi.parent}:$PATH"
+        host.on_login(indexes.only_from(tmp_path / "mirror") + paths)
+
+        def self_test(driver, capability):
+            smi.write_text(
+                f"#!/bin/sh\ncase $1 in *driver*) echo {driver};; *) echo {capability};; esac"
+            )
+            smi.chmod(0o755)
+            python = ("--remote-python", tmp_path / "python/bin/python")
+            command = host.run_command("--shim", *python, "--", sys.executable, selftest.__file__)
+            return rig.run(command, RGPU_TOKEN=None)
+
+        assert (
+            "it is 570.86.15, and the shim's CUDA 13 needs 580"
+            in self_test("570.86.15", 9.0).stderr
+        )
+        assert "has compute capability 7.0" in self_test("580.65.06", 7.0).stderr
+        assert not list(host.home.rglob("packages"))
+        done = self_test("580.65.06", 9.0)
+        assert rig.output_of(done).count("passed") == 3 and "torch" not in done.stderr
+        assert [path.name[:9] for path in host.home.glob("**/packages/*")] == ["cublas-13"]
+        assert [server["torch"] for server in host.status()["servers"]] == [None]

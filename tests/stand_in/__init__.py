@@ -63,23 +63,28 @@ def is_possible():
 
 
 @functools.cache
-def variables():
-    """Return the variables under which a program finds two stand-in GPUs."""
+def folder():
+    """Return the folder of its libraries, which are built if need be."""
     sources = sorted(path for path in SOURCES.iterdir() if path.is_file())
     digest = hashlib.sha256(importlib.metadata.version("torch").encode())
     for source in sources:
         digest.update(source.read_bytes())
-    folder = platformdirs.user_cache_path("outboard") / "stand-in" / digest.hexdigest()[:16]
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            _build(folder)
+    built = platformdirs.user_cache_path("outboard") / "stand-in" / digest.hexdigest()[:16]
+    built.parent.mkdir(parents=True, exist_ok=True)
+    with filelock.FileLock(built.with_suffix(".lock")):
+        if not built.exists():
+            _build(built)
+    return built
+
+
+def variables():
+    """Return the variables under which a program finds two stand-in GPUs."""
     return {
-        "LD_PRELOAD": f"{folder}/libcuda.so.1:{folder}/{_COMPILER}",
-        "TRITON_LIBCUDA_PATH": str(folder),
+        "LD_PRELOAD": f"{folder()}/libcuda.so.1:{folder()}/{_COMPILER}",
+        "TRITON_LIBCUDA_PATH": str(folder()),
         # What the stand-in "compiles" must never reach a cache that a real GPU would use.
         "USE_PYTORCH_KERNEL_CACHE": "0",
-        "TORCHINDUCTOR_CACHE_DIR": str(folder / "inductor"),
+        "TORCHINDUCTOR_CACHE_DIR": str(folder() / "inductor"),
     }
 
 

@@ -89,7 +89,8 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   return CUresult(cudaStreamEndCapture(stream, graph));
 }
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
-  return CUresult(cudaStreamIsCapturing(stream, reinterpret_cast<cudaStreamCaptureStatus*>(status)));
+  return CUresult(
+      cudaStreamIsCapturing(stream, reinterpret_cast<cudaStreamCaptureStatus*>(status)));
 }
 CUresult cuGraphGetNodes(CUgraph graph, CUgraphNode* nodes, size_t* count) {
   return CUresult(cudaGraphGetNodes(graph, nodes, count));

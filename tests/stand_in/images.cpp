@@ -33,7 +33,9 @@ Layout layout_in(const char* info, size_t size) {
 
 Layouts in_cubin(const char* cubin) {
   const auto elf = at<Elf64_Ehdr>(cubin, 0);
-  const auto section = [&](int n) { return at<Elf64_Shdr>(cubin, elf.e_shoff + n * elf.e_shentsize); };
+  const auto section = [&](int n) {
+    return at<Elf64_Shdr>(cubin, elf.e_shoff + n * elf.e_shentsize);
+  };
   Layouts found;
   for (int n = 0; n < elf.e_shnum; ++n) {
     const std::string name = cubin + section(elf.e_shstrndx).sh_offset + section(n).sh_name;

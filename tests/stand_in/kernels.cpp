@@ -18,7 +18,8 @@ struct CUfunc_st {
 
   const Layout& layout() const {
     const Lock lock(mutex);
-    if (module->unread_image) module->layouts = layouts_in(std::exchange(module->unread_image, nullptr));
+    if (module->unread_image)
+      module->layouts = layouts_in(std::exchange(module->unread_image, nullptr));
     return module->layouts[name];
   }
 };
@@ -97,7 +98,8 @@ cudaError_t cudaLaunchCooperativeKernel(const void* stub, dim3 grid, dim3 block,
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* c, const void* stub, void** arguments) {
-  return __cudaLaunchKernel(stub, c->gridDim, c->blockDim, arguments, c->dynamicSmemBytes, c->stream);
+  return __cudaLaunchKernel(stub, c->gridDim, c->blockDim, arguments, c->dynamicSmemBytes,
+                            c->stream);
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx,
@@ -155,7 +157,9 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, CUfun
   return CUresult(cudaOccupancyMaxActiveBlocksPerMultiprocessor(blocks, function, threads, bytes));
 }
 
-CUresult cuModuleLoad(CUmodule* module, const char*) { return *module = new CUmod_st{}, CUDA_SUCCESS; }
+CUresult cuModuleLoad(CUmodule* module, const char*) {
+  return *module = new CUmod_st{}, CUDA_SUCCESS;
+}
 CUresult cuModuleLoadData(CUmodule* module, const void*) { return cuModuleLoad(module, ""); }
 // This one is the shim's server's, which asks for layouts.
 CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned, CUjit_option*, void**) {

@@ -21,7 +21,8 @@ auto& pinned_blocks = *new Blocks;
 
 char* reserve(int protection, uintptr_t hint = 0) {
   constexpr int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
-  const auto start = uintptr_t(mmap((void*)hint, kSpanBytes + kPageBytes, protection, flags, -1, 0));
+  const auto start =
+      uintptr_t(mmap((void*)hint, kSpanBytes + kPageBytes, protection, flags, -1, 0));
   return reinterpret_cast<char*>((start + kPageBytes - 1) & -kPageBytes);
 }
 

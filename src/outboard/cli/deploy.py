@@ -153,6 +153,7 @@ def _show_status(login: Login, as_json: bool) -> int:
     if as_json:
         listed = [
             {name: getattr(server, name) for name in fields}
+            | {"torch": server.torch or None}
             | {"clients": msgspec.to_builtins(clients[server.pid])}
             for server in servers
         ]
@@ -161,7 +162,8 @@ def _show_status(login: Login, as_json: bool) -> int:
         )
         return 0 if servers else 1
     for each in servers:
-        about = f"{each.device}, torch {each.torch}, {each.sessions} session(s)"
+        serves = "the CUDA shim" if each.is_for_shim else f"torch {each.torch}"
+        about = f"{each.device}, {serves}, {each.sessions} session(s)"
         print(printable(f"LISTENING {each.address}  {about}, process {each.pid}"))
         for session in clients[each.pid]:
             print(printable(_describe(session)))
@@ -169,7 +171,7 @@ def _show_status(login: Login, as_json: bool) -> int:
         print(printable(_describe_parked(resting)))
     if not servers:
         for last in login.ask("logs").splitlines()[-3:]:
-            say(last)
+            say(last.removeprefix("outboard: "))
         say(
             f"No server is running. Its log is {found.log} on the host. `outboard deploy` starts "
             "one."

@@ -117,7 +117,7 @@ def new(
         write_script(site, known_as, request, program, name, modules or (), conda, venv)
     )
     if not request.cores_per_rank:
-        say("The nodes' size is not known here, so each rank gets one core. --cpus gives more.")
+        say("No node that fits is known here, so each rank gets one core. --cpus gives more.")
     if output is None:
         show(os.fsdecode(data).rstrip()) if sys.stdout.isatty() else sys.stdout.buffer.write(data)
         return

@@ -88,7 +88,7 @@ def run(
         bool,
         typer.Option(
             "--shim",
-            help="For a CUDA program that is not PyTorch: stand in for NVIDIA's libraries.",
+            help="For a program with CUDA code of its own: stand in for NVIDIA's libraries.",
         ),
     ] = False,
     stats: Annotated[

@@ -31,7 +31,7 @@ from outboard.shim.server import listener
 shim = typer.Typer(
     no_args_is_help=True,
     rich_markup_mode=None,
-    help="Run CUDA programs that are not PyTorch on a remote GPU.",
+    help="Run any CUDA 13 program on a remote GPU.",
 )
 
 

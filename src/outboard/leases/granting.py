@@ -19,7 +19,8 @@ def unavailability(gpu: Gpu, ledger: Ledger) -> tuple[str, str] | None:
     """Return why a GPU could not be granted even if no lease had it, as a state and in words."""
     if gpu.cause or not gpu.uuid:
         problem = gpu.problem or "it has no UUID"
-        return "faulty", f"hardware fault: {problem}" if gpu.cause != "no-visible-gpu" else problem
+        is_hidden = gpu.cause == "no-visible-gpu"
+        return ("hidden", problem) if is_hidden else ("faulty", f"hardware fault: {problem}")
     if drain := ledger.host.drains.get(gpu.uuid):
         return "drained", f"in maintenance: {drain.reason}"
     if gpu.is_mig:

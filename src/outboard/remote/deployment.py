@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 import msgspec
 
 from outboard.errors import CannotDeploy
-from outboard.remote import environment
+from outboard.remote import environment, shim_environment
 from outboard.remote.dial import origin
 from outboard.remote.installation import digest_of, imported_code, this_installation
 from outboard.remote.login import Login
@@ -41,7 +41,7 @@ class Server(msgspec.Struct, frozen=True):
     port: int | None  # A server that is ready has a port or a socket.
     token: str
     device: str
-    torch: str
+    torch: str  # It is empty for the shim's server.
     python: str
     sessions: int
     is_held: bool  # By a run, whose program may have no session yet.
@@ -225,7 +225,10 @@ def prepare_for_nodes(
 
 
 def _prepare(login: Login, target: Target, say: Say, node_facts: Any = None) -> Prepared:
-    python, paths = environment.prepare(login, target, say, node_facts)
+    if target.is_for_shim:
+        python, paths = shim_environment.prepare(login, target, say)
+    else:
+        python, paths = environment.prepare(login, target, say, node_facts)
     record: dict[str, Any] = {
         "device": target.device,
         "python": python,
@@ -233,7 +236,7 @@ def _prepare(login: Login, target: Target, say: Say, node_facts: Any = None) -> 
     }
     record["port"] = None if target.remote_port == NO_PORT else target.remote_port
     if target.is_for_shim:
-        return record | {"is_for_shim": True}, ["shim", "serve"], paths
+        return record | {"is_for_shim": True, "torch": ""}, ["shim", "serve"], paths
     code, modules = imported_code(target.imports)
     arguments = ["serve", f"--device={target.device}", f"--cache-gb={target.cache_gb}"]
     arguments.append("--allow-kernels")  # Whoever has its token has a login here anyway.
@@ -270,7 +273,7 @@ def _start(login: Login, target: Target, name: str, say: Say, force: bool) -> Se
             raise CannotDeploy(
                 f"The server, process {other.pid}, would have to be replaced, and it is in use, "
                 f"with {other.sessions} session(s).",
-                "Wait for them, or end them with `outboard deploy --force`."
+                "Wait for them, or park them with `outboard deploy --force`."
                 if _is_rival(other, target)
                 else "Choose another --remote-port.",
             )

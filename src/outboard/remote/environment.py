@@ -155,14 +155,21 @@ def add_requirements(login: Login, target: Target, facts: Any, found: Any, say: 
     if folder := login.ask("find_packages", name):
         return [folder]
     check_disk(login, facts, PACKAGES_BYTES)
-    arguments = (found["python"], name, missing, pip_code().put(login))
+    return [install(login, target, found["python"], name, missing, say)]
+
+
+def install(
+    login: Login, target: Target, python: str, name: str, lines: list[str], say: Say
+) -> str:
+    """Return the folder, of this name, into which the packages have gone."""
+    arguments = (python, name, lines, pip_code().put(login))
     try:
-        return [login.ask("add_packages", *arguments, mirror_of(target))]
+        return str(login.ask("add_packages", *arguments, mirror_of(target)))
     except CannotDeploy:
         if not target.index_url:
             raise
         say("The mirror may hold only torch. Trying the host's own pip settings for the rest.")
-        return [login.ask("add_packages", *arguments, {})]
+        return str(login.ask("add_packages", *arguments, {}))
 
 
 def choose_torch(target: Target, facts: Any, version: str) -> TorchChoice:

@@ -21,6 +21,11 @@ _NVIDIA = re.compile(
     r"lib(cuda|cudart|cublas|cublasLt|cudnn\w*|cufft\w*|curand|cusolver\w*|cusparse\w*|nccl|npp\w+"
     r"|nvjpeg|cutensor)[.-]"
 )
+# The calls of those libraries. NVRTC and the linker, which need no GPU, are not among them.
+_CALL = re.compile(
+    r"(__)?(cu|cuda|cublas|cudnn|cufft|curand|cusolver|cusparse|cutensor|nccl|npp[is]?|nvjpeg)[A-Z]"
+)
+_NVIDIAS_TOOLS = ("libnv", "libcupti", "libcufile")  # What they import is no matter of a program's.
 
 
 class Loaded(msgspec.Struct, frozen=True):
@@ -30,7 +35,9 @@ class Loaded(msgspec.Struct, frozen=True):
 
 class Findings(msgspec.Struct, frozen=True):
     libraries: list[Loaded]
-    missing_calls: list[str]  # Calls that a file imports, and may never make.
+    missing_calls: list[
+        str
+    ]  # Calls that a file imports, and may never make, but that nothing serves.
     problems: list[str]
 
 
@@ -50,52 +57,44 @@ def run_and_inspect(
 
 
 def inspect(paths: Iterable[Path], shim_folder: Path) -> Findings:
-    libraries, missing, problems = [], set[str](), []
-    stubs = {symbol for library in LIBRARIES for symbol in library.stubs}
-    paths = list(dict.fromkeys(paths))
-    if any(path.name.startswith("libtorch") for path in paths):
-        problems.append(
-            "The program is PyTorch, which has its own device. Use `outboard run` without --shim."
-        )
-    for path in paths:
+    libraries, wanted, problems = [], set[str](), []
+    served = {symbol for library in LIBRARIES for symbol in library.exports}
+    for path in dict.fromkeys(paths):
         if found := _NVIDIA.match(path.name):
             libraries.append(Loaded(str(path), path.parent == shim_folder.resolve()))
-            if not libraries[-1].is_shim:
-                problems.append(_of_stock(path, found[1]))
-        elif not path.name.startswith(("libtorch", "libc10", "libnv")):
-            imports, has_kernels = _read_elf(path)
-            missing |= imports & stubs
+            ours = next((each.soname for each in LIBRARIES if each.name == found[1]), None)
+            if ours and not libraries[-1].is_shim:
+                problems.append(
+                    f"{path} is of another CUDA, or has another name. Build the program with "
+                    f"CUDA 13, for {ours}."
+                )
+        elif not path.name.startswith(_NVIDIAS_TOOLS):
+            imports, own, has_kernels = _read_elf(path)
+            wanted |= imports
+            served |= own
             if (
                 has_kernels
                 and "__cudaRegisterFatBinary" not in imports
-                and not any(n.startswith("cuModule") for n in imports)
+                and not any(name.startswith(("cuModule", "cuLibrary")) for name in imports)
             ):
                 problems.append(
                     f"{path} seems to have the CUDA runtime linked in statically. Rebuild it with "
                     "`nvcc -cudart shared`."
                 )
-    return Findings(libraries, sorted(missing), problems)
+    return Findings(libraries, sorted(wanted - served), problems)
 
 
-def _of_stock(path: Path, name: str) -> str:
-    ours = next((library.soname for library in LIBRARIES if library.name == name), None)
-    if ours is None:
-        return f"{path} has no shim, and NVIDIA's own cannot run on it."
-    if path.name.startswith(ours):
-        return (
-            f"{path} is NVIDIA's own, loaded by its absolute path. The program must load {ours} "
-            "by name."
-        )
-    return f"{path} is of another CUDA. Build the program with CUDA 13, for {ours}."
-
-
-def _read_elf(path: Path) -> tuple[set[str], bool]:
+def _read_elf(path: Path) -> tuple[set[str], set[str], bool]:
+    """Return the CUDA calls that it imports, those that it defines, and whether it has kernels."""
+    imports, own = set[str](), set[str]()
     with contextlib.suppress(OSError, ELFError), path.open("rb") as file:
         elf = ELFFile(file)
         names, table = elf.get_section_by_name(".dynstr"), elf.get_section_by_name(".dynsym")
         # Reading every symbol is slow, and most files name nothing of CUDA's.
-        has_any = names and re.search(rb"\0cu(da|blas|[A-Z])|__cuda", names.data())
+        has_any = names and re.search(_CALL.pattern.encode(), names.data())
         symbols = table.iter_symbols() if has_any and isinstance(table, SymbolTableSection) else ()
-        imports = {symbol.name for symbol in symbols if symbol["st_shndx"] == "SHN_UNDEF"}
-        return imports, elf.get_section_by_name(".nvFatBinSegment") is not None
-    return set(), False
+        for symbol in symbols:
+            if _CALL.match(symbol.name):
+                (imports if symbol["st_shndx"] == "SHN_UNDEF" else own).add(symbol.name)
+        return imports, own, elf.get_section_by_name(".nvFatBinSegment") is not None
+    return set(), set(), False

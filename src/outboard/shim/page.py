@@ -8,8 +8,9 @@ from outboard.shim.rows import Mode
 _START = """# The shim's calls
 
 **None of these has run on a real GPU.** Each one's parameters are checked against NVIDIA's headers,
-and the tests run a part of them against a stand-in driver. Every other documented call returns "not
-supported". `make docs` writes this page from `src/outboard/shim/calls`.
+and the tests run a part of them against a stand-in driver. A runtime call waits as the driver's
+does, and [some wait less](shim.md#what-waits) than is listed. Every other call says that it is
+lacking. `make docs` writes this page from `src/outboard/shim/calls`.
 """
 
 

@@ -8,6 +8,7 @@
 
 struct cublasContext {
   cublasPointerMode_t mode;
+  cudaStream_t stream;
 };
 
 namespace {
@@ -28,8 +29,9 @@ std::function<T()> scalar(cublasHandle_t handle, const T* value) {
   return [now = *value] { return now; };
 }
 
-cublasStatus_t queue(std::function<void()> job) {
-  return fake_queue(job) ? CUBLAS_STATUS_EXECUTION_FAILED : CUBLAS_STATUS_SUCCESS;
+cublasStatus_t queue(cublasHandle_t handle, std::function<void()> job) {
+  return fake_queue(job, handle ? handle->stream : nullptr) ? CUBLAS_STATUS_EXECUTION_FAILED
+                                                            : CUBLAS_STATUS_SUCCESS;
 }
 
 template <typename T>
@@ -37,7 +39,7 @@ cublasStatus_t gemm(cublasHandle_t handle, int transa, int m, int n, int k, cons
                     const T* a, int lda, const T* b, int ldb, const T* beta, T* c, int ldc,
                     const T* bias = nullptr) {
   if (lda < (transa ? k : m)) return CUBLAS_STATUS_INVALID_VALUE;
-  return queue([=, alpha = scalar(handle, alpha), beta = scalar(handle, beta)] {
+  return queue(handle, [=, alpha = scalar(handle, alpha), beta = scalar(handle, beta)] {
     for (int row = 0; row < m; ++row)
       for (int column = 0; column < n; ++column) {
         T sum = 0, &out = c[row + column * ldc];
@@ -55,11 +57,11 @@ cublasStatus_t give(T* result, V value) {
 
 }  // namespace
 
-extern "C" int cuCtxSynchronize();
-
 cublasStatus_t cublasCreate(cublasHandle_t* handle) { return give(handle, new cublasContext{}); }
 cublasStatus_t cublasDestroy(cublasHandle_t) { return CUBLAS_STATUS_SUCCESS; }
-cublasStatus_t cublasSetStream(cublasHandle_t, cudaStream_t) { return CUBLAS_STATUS_SUCCESS; }
+cublasStatus_t cublasSetStream(cublasHandle_t handle, cudaStream_t stream) {
+  return give(&handle->stream, stream);
+}
 cublasStatus_t cublasSetPointerMode(cublasHandle_t handle, cublasPointerMode_t mode) {
   return give(&handle->mode, mode);
 }
@@ -83,7 +85,7 @@ cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t transa, cub
 
 cublasStatus_t cublasSdot(cublasHandle_t handle, int n, const float* x, int incx, const float* y,
                           int incy, float* result) {
-  const cublasStatus_t status = queue([=] {
+  const cublasStatus_t status = queue(handle, [=] {
     *result = 0;
     for (int i = 0; i < n; ++i) *result += x[i * incx] * y[i * incy];
   });

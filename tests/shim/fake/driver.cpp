@@ -8,6 +8,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <deque>
 #include <map>
 #include <string>
 #include <utility>
@@ -21,7 +22,8 @@
 struct CUctx_st {
   int device;
   CUresult error;
-  std::vector<std::function<void()>> work;
+  std::deque<std::function<void()>> work;
+  bool has_peer;
 };
 struct CUmod_st {
   CUcontext context;
@@ -33,6 +35,8 @@ struct CUstream_st {
 };
 struct CUevent_st {
   double at;
+  CUcontext context;
+  int pending;
 };
 struct CUlinkState_st {
   std::string image;
@@ -52,6 +56,7 @@ namespace {
 CUctx_st primaries[2] = {{0}, {1}};
 CUcontext current;
 std::map<CUdeviceptr, size_t> allocations;
+std::map<CUdeviceptr, std::pair<CUcontext, size_t>> pooled;
 CUdeviceptr next_address = 0x200000000000;
 double clock_ms;
 
@@ -89,11 +94,29 @@ const std::map<std::string, Kernel> kernels = {
     {"refused", {{}, nullptr}},
 };
 
+CUresult run(CUcontext context, const std::function<bool()>& goes_on) {
+  if (!context) return CUDA_ERROR_INVALID_CONTEXT;
+  const CUcontext before = std::exchange(current, context);
+  while (!context->work.empty() && goes_on()) {
+    const auto job = std::move(context->work.front());
+    context->work.pop_front();
+    if (!context->error) job(), clock_ms += 0.01;
+  }
+  return current = before, context->error;
+}
+
 CUresult wait() {
-  if (!current) return CUDA_ERROR_INVALID_CONTEXT;
-  for (const auto& job : std::exchange(current->work, {}))
-    if (!current->error) job(), clock_ms += 0.01;
-  return current->error;
+  return run(current, [] { return true; });
+}
+CUresult wait_for(CUevent event) {
+  return run(event->context, [=] { return event->pending; });
+}
+
+// A pool's memory is mapped only on its own device.
+bool is_foreign(CUdeviceptr address) {
+  auto after = pooled.upper_bound(address);
+  return after != pooled.begin() && (--after, address < after->first + after->second.second) &&
+         after->second.first != current;
 }
 
 bool fits(CUdeviceptr address, size_t size) {
@@ -102,9 +125,13 @@ bool fits(CUdeviceptr address, size_t size) {
 }
 
 template <typename T>
-CUresult fill(CUdeviceptr to, T value, size_t count) {
-  if (!fits(to, count * sizeof value)) return CUDA_ERROR_INVALID_VALUE;
-  return CUresult(fake_queue([=] { std::fill_n(reinterpret_cast<T*>(to), count, value); }));
+CUresult fill(CUdeviceptr to, size_t pitch, T value, size_t count, size_t rows, CUstream stream) {
+  if (!fits(to, pitch * (rows - 1) + count * sizeof value)) return CUDA_ERROR_INVALID_VALUE;
+  const auto job = [=] {
+    for (size_t row = 0; row < rows; ++row)
+      std::fill_n(reinterpret_cast<T*>(to + row * pitch), count, value);
+  };
+  return CUresult(fake_queue(job, stream));
 }
 
 template <typename T, typename V>
@@ -114,15 +141,18 @@ CUresult give(T* result, V value) {
 
 }  // namespace
 
-int fake_queue(std::function<void()> job) {
+int fake_queue(std::function<void()> job, CUstream stream) {
   if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+  if (fake_is_capturing(stream)) return fake_capture(std::move(job), stream);
   current->work.push_back(std::move(job));
   return current->error;
 }
 
 extern "C" {
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
-CUresult cuDriverGetVersion(int* version) { return give(version, 13010); }
+CUresult cuDriverGetVersion(int* version) {
+  return give(version, getenv("FAKE_CUDA_VERSION") ? atoi(getenv("FAKE_CUDA_VERSION")) : 13010);
+}
 CUresult cuDeviceGetCount(int* count) { return give(count, 2); }
 CUresult cuDeviceGetName(char* name, int size, CUdevice n) {
   return snprintf(name, size, "Fake %d", n), CUDA_SUCCESS;
@@ -149,6 +179,12 @@ CUresult cuCtxCreate_v2(CUcontext* context, unsigned, CUdevice n) {
 CUresult cuCtxDestroy(CUcontext) { return give(&current, nullptr); }
 CUresult cuCtxSetCurrent(CUcontext context) { return give(&current, context); }
 CUresult cuCtxSynchronize() { return wait(); }
+CUresult cuDeviceCanAccessPeer(int* can, CUdevice n, CUdevice peer) { return give(can, n != peer); }
+CUresult cuCtxEnablePeerAccess(CUcontext peer, unsigned) {
+  if (peer == current) return CUDA_ERROR_INVALID_DEVICE;
+  return std::exchange(current->has_peer, true) ? CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED
+                                                : CUDA_SUCCESS;
+}
 
 CUresult cuMemAlloc(CUdeviceptr* address, size_t size) {
   if (!current || !size) return current ? CUDA_ERROR_INVALID_VALUE : CUDA_ERROR_INVALID_CONTEXT;
@@ -170,11 +206,42 @@ CUresult cuMemFree(CUdeviceptr address) {
   return allocations.erase(address), CUDA_SUCCESS;
 }
 
+CUresult cuMemAllocAsync(CUdeviceptr* address, size_t size, CUstream) {
+  if (const CUresult error = cuMemAlloc(address, size)) return error;
+  return give(&pooled[*address], std::pair(current, size));
+}
+
+CUresult cuMemFreeAsync(CUdeviceptr address, CUstream stream) {
+  if (fake_is_capturing(stream)) return CUDA_SUCCESS;  // The graph keeps it.
+  const size_t size = pooled.at(address).second;
+  pooled.erase(address), allocations.erase(address);
+  return CUresult(fake_queue([=] { munmap(reinterpret_cast<void*>(address), size); }, stream));
+}
+
+CUresult cuDeviceGetDefaultMemPool(CUmemoryPool* pool, CUdevice n) {
+  return give(pool, CUmemoryPool(&primaries[n]));
+}
+
+CUresult cuMemPoolGetAttribute(CUmemoryPool, CUmemPool_attribute attribute, void* value) {
+  size_t used = 0;
+  for (const auto& [address, block] : pooled) used += block.second;
+  return attribute == CU_MEMPOOL_ATTR_USED_MEM_CURRENT ? give(static_cast<size_t*>(value), used)
+                                                       : give(static_cast<int*>(value), 1);
+}
+
+CUresult cuMemcpyPeerAsync(CUdeviceptr to, CUcontext, CUdeviceptr from, CUcontext, size_t size,
+                           CUstream stream) {
+  return CUresult(fake_queue([=] { std::memcpy((void*)to, (void*)from, size); }, stream));
+}
+
 // As in CUDA, a copy from memory that is not pinned has taken its bytes when it returns.
-CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* given, CUstream) {
+CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* given, CUstream stream) {
   const CUDA_MEMCPY2D c = *given;
   const bool is_upload = c.srcMemoryType == CU_MEMORYTYPE_HOST,
              is_download = c.dstMemoryType == CU_MEMORYTYPE_HOST;
+  if ((is_upload || is_download) && fake_is_capturing(stream)) return CUresult(fake_spoil(stream));
+  if (!is_upload && !is_download && (is_foreign(c.srcDevice) || is_foreign(c.dstDevice)))
+    return CUDA_ERROR_INVALID_VALUE;
   if (!is_upload && !fits(c.srcDevice, c.srcPitch * (c.Height - 1) + c.WidthInBytes))
     return CUDA_ERROR_INVALID_VALUE;
   if (!is_download && !fits(c.dstDevice, c.dstPitch * (c.Height - 1) + c.WidthInBytes))
@@ -186,7 +253,7 @@ CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* given, CUstream) {
     for (size_t row = 0; row < c.Height; ++row)
       std::memcpy(to + row * c.dstPitch, from + row * c.srcPitch, c.WidthInBytes);
   };
-  const auto status = CUresult(fake_queue(copy));
+  const auto status = CUresult(fake_queue(copy, stream));
   return is_upload ? wait() : status;
 }
 
@@ -208,11 +275,20 @@ CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstre
   return cuMemcpy2DAsync(&c, stream);
 }
 
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream) {
-  return fill(to, value, count);
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t count, CUstream stream) {
+  return fill(to, 0, value, count, 1, stream);
 }
-CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream) {
-  return fill(to, value, count);
+CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, size_t count, CUstream stream) {
+  return fill(to, 0, value, count, 1, stream);
+}
+
+CUresult cuMemsetD2D8Async(CUdeviceptr to, size_t pitch, unsigned char value, size_t width,
+                           size_t rows, CUstream stream) {
+  return fill(to, pitch, value, width, rows, stream);
+}
+CUresult cuMemsetD2D32Async(CUdeviceptr to, size_t pitch, unsigned value, size_t width, size_t rows,
+                            CUstream stream) {
+  return fill(to, pitch, value, width, rows, stream);
 }
 
 CUresult cuModuleLoadDataEx(CUmodule* module, const void* image, unsigned count,
@@ -286,16 +362,45 @@ CUresult cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, CUfun
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned, unsigned, unsigned bx, unsigned,
-                        unsigned, unsigned, CUstream, void** arguments, void** extra) {
+                        unsigned, unsigned, CUstream stream, void** arguments, void** extra) {
   if (function->module->context != current) return CUDA_ERROR_INVALID_HANDLE;
   if (!function->kernel->run) return CUDA_ERROR_LAUNCH_OUT_OF_RESOURCES;
   std::string block =
       extra ? std::string(static_cast<char*>(extra[1]), *static_cast<size_t*>(extra[3])) : "";
   for (const auto& [offset, size] : function->kernel->layout)
     if (arguments) block.resize(offset), block.append(static_cast<char*>(*arguments++), size);
-  return CUresult(fake_queue([=] {
-    for (unsigned n = 0; n < gx * bx; ++n) function->kernel->run(block.data(), n, function->module);
-  }));
+  return CUresult(fake_queue(
+      [=] {
+        for (unsigned n = 0; n < gx * bx; ++n)
+          function->kernel->run(block.data(), n, function->module);
+      },
+      stream));
+}
+
+// It takes cooperative launches of up to 1,000 blocks, and clusters that divide the grid.
+CUresult cuLaunchKernelEx(const CUlaunchConfig* c, CUfunction function, void** arguments,
+                          void** extra) {
+  for (const CUlaunchAttribute* each = c->attrs; each < c->attrs + c->numAttrs; ++each) {
+    if (each->id == CU_LAUNCH_ATTRIBUTE_COOPERATIVE && each->value.cooperative &&
+        c->gridDimX > 1000)
+      return CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
+    if (each->id == CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION && c->gridDimX % each->value.clusterDim.x)
+      return CUDA_ERROR_INVALID_CLUSTER_SIZE;
+  }
+  return cuLaunchKernel(function, c->gridDimX, 1, 1, c->blockDimX, 1, 1, 0, c->hStream, arguments,
+                        extra);
+}
+
+// Its map lists what it was given.
+CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank,
+                                void* address, const cuuint64_t* sizes, const cuuint64_t* strides,
+                                const cuuint32_t* box, const cuuint32_t* steps,
+                                CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
+                                CUtensorMapL2promotion promotion, CUtensorMapFloatOOBfill fill) {
+  if (uintptr_t(map) % 64) return CUDA_ERROR_INVALID_VALUE;
+  *map = {{type, rank, uintptr_t(address), sizes[0], sizes[1], strides[0], box[0], box[1], steps[0],
+           steps[1], interleave, swizzle, promotion, fill}};
+  return CUDA_SUCCESS;
 }
 
 CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
@@ -303,17 +408,31 @@ CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned flags, int) {
 }
 CUresult cuStreamDestroy(CUstream) { return CUDA_SUCCESS; }
 CUresult cuStreamGetFlags(CUstream stream, unsigned* flags) { return give(flags, stream->flags); }
-CUresult cuStreamSynchronize(CUstream) { return wait(); }
+CUresult cuStreamSynchronize(CUstream stream) {
+  return fake_is_capturing(stream) ? CUresult(fake_spoil(stream)) : wait();
+}
 CUresult cuStreamQuery(CUstream) {
   return current->work.empty() ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
-CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned) { return CUDA_SUCCESS; }
-CUresult cuEventCreate(CUevent* event, unsigned) { return give(event, new CUevent_st{-1}); }
-CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
-CUresult cuEventRecord(CUevent event, CUstream) {
-  return CUresult(fake_queue([=] { event->at = clock_ms; }));
+CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
+  if (fake_join(stream, event) || event->context == current) return CUDA_SUCCESS;
+  return CUresult(fake_queue([=] { wait_for(event); }, stream));
 }
-CUresult cuEventSynchronize(CUevent) { return wait(); }
+CUresult cuEventCreate(CUevent* event, unsigned) {
+  return give(event, new CUevent_st{-1, current});
+}
+CUresult cuEventDestroy(CUevent) { return CUDA_SUCCESS; }
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  if (fake_capture_event(event, stream)) return CUDA_SUCCESS;
+  ++event->pending;
+  return CUresult(fake_queue([=] { event->at = clock_ms, --event->pending; }, stream));
+}
+CUresult cuEventSynchronize(CUevent event) { return wait_for(event); }
+// The work is done just after the answer.
+CUresult cuEventQuery(CUevent event) {
+  if (event->context->error) return event->context->error;
+  return event->pending ? (wait_for(event), CUDA_ERROR_NOT_READY) : CUDA_SUCCESS;
+}
 CUresult cuEventElapsedTime(float* ms, CUevent start, CUevent end) {
   return end->at < 0 ? CUDA_ERROR_NOT_READY : give(ms, end->at - start->at);
 }

@@ -2,36 +2,15 @@
 #include <cublasLt.h>
 #include <cublas_v2.h>
 #include <cuda.h>
-#include <dlfcn.h>
 
 #include <map>
 #include <string>
 #include <thread>
-#include <vector>
 
-#include "kernels.cu"
-
-#define EXPECT(condition) \
-  ((condition) ? void() : (fprintf(stderr, "line %d: %s\n", __LINE__, #condition), exit(1)))
-#define OK(call) EXPECT(int(call) == 0)
-using Floats = std::vector<float>;
-
-long waits() { return reinterpret_cast<long (*)()>(dlsym(RTLD_DEFAULT, "outboard_shim_waits"))(); }
-
-template <typename T = float>
-T* there(const std::vector<T>& values) {
-  T* address;
-  OK(cudaMalloc(&address, sizeof(T) * values.size()));
-  OK(cudaMemcpy(address, values.data(), sizeof(T) * values.size(), cudaMemcpyHostToDevice));
-  return address;
-}
-
-template <typename T>
-std::vector<T> here(const T* address, size_t count) {
-  std::vector<T> values(count);
-  OK(cudaMemcpy(values.data(), address, sizeof(T) * count, cudaMemcpyDefault));
-  return values;
-}
+#include "common.cuh"
+#include "graphs.cuh"
+#include "memory.cuh"
+#include "waits.cuh"
 
 void kernels() {
   float *x = there({1, 2, 3}), two = 2, back = 0;
@@ -203,6 +182,42 @@ void blas_lt() {
   EXPECT(waits() == before && here(d, 4) == (Floats{107, 210, 115, 222}));
 }
 
+void special_launches() {
+  float *x = there({0}), *one = there({1});
+  int count = 1, major;
+  void* arguments[] = {&x, &one, &count};
+  EXPECT(cudaLaunchCooperativeKernel(add, 1020, 1024, arguments) ==
+             cudaErrorCooperativeLaunchTooLarge &&
+         cudaGetLastError());
+  OK(cudaLaunchCooperativeKernel(add, 2, 1, arguments));
+  EXPECT(waits_in([&] { OK(cudaLaunchCooperativeKernel(add, 2, 1, arguments)); }) == 0);
+  EXPECT(here(x, 1)[0] == 2 &&
+         !cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, 0));
+  if (major < 9) return;
+  cudaLaunchAttribute cluster{cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {2, 1, 1};
+  const cudaLaunchConfig_t odd{3, 1, 0, 0, &cluster, 1}, even{4, 1, 0, 0, &cluster, 1};
+  EXPECT(cudaLaunchKernelEx(&odd, add, x, one, 1) && !cudaLaunchKernelEx(&even, add, x, one, 1));
+  EXPECT(here(x, 1)[0] == 3);
+}
+
+// Only the stand-in's maps can be read.
+void tensor_maps() {
+  decltype(&cuTensorMapEncodeTiled) encode;
+  OK(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", (void**)&encode, 12000, 0));
+  const cuuint64_t sizes[] = {64, 32}, strides[] = {256};
+  const cuuint32_t box[] = {16, 8}, steps[] = {1, 2};
+  for (float* x : {there({0}), there({0})}) {
+    CUtensorMap map;
+    OK(encode(&map, CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 2, x, sizes, strides, box, steps,
+              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+              CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+              CU_TENSOR_MAP_FLOAT_OOB_FILL_NAN_REQUEST_ZERO_FMA));
+    const CUtensorMap expected{{7, 2, uintptr_t(x), 64, 32, 256, 16, 8, 1, 2, 0, 3, 2, 1}};
+    EXPECT(!memcmp(&map, &expected, sizeof map));
+  }
+}
+
 void what_is_lacking() {
   float* x;
   cublasHandle_t handle;
@@ -249,6 +264,16 @@ int main(int, char** arguments) {
                                     CASE(blas_lt),
                                     CASE(what_is_lacking),
                                     CASE(a_queued_failure),
-                                    CASE(a_long_kernel)}
+                                    CASE(a_long_kernel),
+                                    CASE(graphs),
+                                    CASE(graphs_with_copies),
+                                    CASE(spoiled_captures),
+                                    CASE(fills),
+                                    CASE(peers),
+                                    CASE(pools),
+                                    CASE(synchronizing),
+                                    CASE(polling),
+                                    CASE(special_launches),
+                                    CASE(tensor_maps)}
       .at(arguments[1])();
 }

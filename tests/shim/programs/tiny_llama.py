@@ -1,4 +1,4 @@
-"""Write a Llama of four layers, with random weights, for llama.cpp. Its tokens are bytes."""
+"""Write a Llama of four layers, with random weights, for llama.cpp. Its tokens are letters."""
 
 import sys
 
@@ -6,7 +6,7 @@ import gguf
 import numpy
 
 LAYERS, WIDTH, HIDDEN, HEADS = 4, 256, 512, 4
-tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
+tokens = ["<unk>", "<s>", "</s>", "<0x0A>", *map(chr, range(33, 127)), "▁", "é"]
 random, file = numpy.random.default_rng(0), gguf.GGUFWriter(sys.argv[1], "llama")
 file.add_context_length(512)
 file.add_embedding_length(WIDTH)
@@ -16,7 +16,7 @@ file.add_head_count(HEADS)
 file.add_layer_norm_rms_eps(1e-5)
 file.add_tokenizer_model("llama")
 file.add_token_list(tokens)
-file.add_token_types([2, 3, 3, *[6] * 256, 1])
+file.add_token_types([2, 3, 3, 6, *[1] * 96])
 
 
 def add(name, *shape, is_quantized=False):

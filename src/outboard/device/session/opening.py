@@ -126,8 +126,12 @@ def _open(prepare: Callable[[handshake.DeviceFacts], None]) -> None:
                 f"{ours}. Operations whose schemas differ will fail.",
                 stacklevel=1,
             )
-        shown_gpus = visible.show(welcome.device)
-        prepare(welcome.device)
+        try:
+            shown_gpus = visible.show(welcome.device)
+            prepare(welcome.device)
+        except Exception:  # The server would keep the session, and then park it.
+            end_session(address, token, welcome.session, DIAL_SECONDS)
+            raise
         reconnector = Reconnector(address, token, hello, welcome.session, reconnect_seconds)
         with interrupts_held():
             server = _take_over(connection, welcome, reconnector, seconds)

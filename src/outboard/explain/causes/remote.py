@@ -126,8 +126,8 @@ CAUSES = (
         fault="environment",
         retry="no",
         remedies=(
-            "`outboard shim check -- PROGRAM` shows what it loaded and lacks. For PyTorch, use the "
-            "device: `outboard run`.",
+            "`outboard shim check -- PROGRAM` shows what it loaded and lacks. PyTorch does best on "
+            "the device, with no --shim, and `--on-host` runs any program.",
         ),
         signs=(
             Sign(

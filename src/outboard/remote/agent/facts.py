@@ -54,6 +54,14 @@ def free_bytes() -> int:
     return shutil.disk_usage(_nearest()).free
 
 
+def has_library(soname: str) -> bool:
+    try:
+        ctypes.CDLL(soname)
+    except OSError:
+        return False
+    return True
+
+
 def _from_nvml() -> dict[str, Any] | None:
     try:
         nvml = ctypes.CDLL("libnvidia-ml.so.1")

@@ -27,7 +27,7 @@ from outboard.remote.agent.channel import tell
 from outboard.remote.agent.runs import following, receiving, results, starting
 
 _REQUESTS: tuple[Callable[..., Any], ...] = (
-    *(facts.facts, facts.free_bytes, spawning.uses_leases),
+    *(facts.facts, facts.free_bytes, facts.has_library, spawning.uses_leases),
     *(installing.try_lock, installing.unlock, installing.find_code, installing.put_code),
     *(installing.install_python, environments.inspect, environments.find_python),
     *(environments.find_environment, environments.make_environment, environments.find_packages),

@@ -11,7 +11,7 @@ CALLS = (
     Call("cuStreamGetCaptureInfo", _INFO, since=10010),
     Call("cuStreamGetCaptureInfo_v2", f"{_NODES}, size_t* count", since=11030),
     Call("cuStreamGetCaptureInfo_v3", f"{_NODES}, Ptr* edges, size_t* count", since=12030),
-    Call("cuThreadExchangeStreamCaptureMode", "int* mode", since=10010),
+    Call("cuThreadExchangeStreamCaptureMode", "int* mode", since=10010, needs_context=False),
     Call("cuGraphClone", "Graph* copy, Graph graph", WAIT, since=10000, by_hand=True),
     Call(
         "cuGraphGetNodes", "Graph graph, Ptr nodes, size_t* count", FIRST, since=10000, by_hand=True

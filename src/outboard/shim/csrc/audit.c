@@ -10,7 +10,9 @@
 
 unsigned la_version(unsigned version) { return version < LAV_CURRENT ? version : LAV_CURRENT; }
 
-static const char* base_of(const char* path) { return strrchr(path, '/') ? strrchr(path, '/') + 1 : path; }
+static const char* base_of(const char* path) {
+  return strrchr(path, '/') ? strrchr(path, '/') + 1 : path;
+}
 
 /* A path counts too, since PyTorch opens its wheels' libraries by theirs. */
 char* la_objsearch(const char* name, uintptr_t* cookie, unsigned flag) {
@@ -19,7 +21,8 @@ char* la_objsearch(const char* name, uintptr_t* cookie, unsigned flag) {
   if (flag != LA_SER_ORIG || !folder || strncmp(base, "libcu", 5)) return (char*)name;
   if (base != name && !realpath(name, real)) return (char*)name;
   if (base != name && !strncmp(base_of(real), "libcu", 5)) base = base_of(real);
-  if (!strncmp(base, "libcuda.so", 10)) base = "libcuda.so.1"; /* Its file has the driver's version. */
+  if (!strncmp(base, "libcuda.so", 10))
+    base = "libcuda.so.1"; /* Its file has the driver's version. */
   const char* version = strstr(base, ".so.");
   const int size = version ? version + 4 - base + strcspn(version + 4, ".") : strlen(base);
   snprintf(ours, sizeof ours, "%s/%.*s", folder, size, base);

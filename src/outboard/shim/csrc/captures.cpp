@@ -95,8 +95,10 @@ int ob_cuStreamGetCaptureInfo_v3(Id stream, int* status, size_t* id, Id* graph, 
                                  Ptr* edges, size_t* count) {
   TRY(resolve_stream(stream));
   TRY(ob_cuStreamIsCapturing(stream, status));
-  if (*status && (nodes || edges || count)) return lacks("Reading a capture's dependencies");
-  give(nodes, nullptr), give(edges, nullptr), give(count, 0), give(graph, capture_of(stream));
+  // One handle stands for the last nodes, with a plain edge. Any call that takes a node is lacking.
+  static uint64_t last_node = ++state.last_id, plain_edge = 0;
+  give(nodes, &last_node), give(edges, &plain_edge), give(count, *status != 0);
+  give(graph, capture_of(stream));
   return give(id, capture_of(stream));
 }
 

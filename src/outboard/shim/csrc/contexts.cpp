@@ -5,9 +5,10 @@ namespace outboard {
 namespace {
 
 constexpr size_t kAttributes = 160;
-// Mapped, managed and virtual memory, pools on the host, and IPC.
-constexpr int kAbsentFeatures[] = {19,  83,  88,  89,  91,  92,  93,  94,  96,  100, 101, 102, 103, 114,
-                                   116, 119, 122, 123, 124, 125, 128, 132, 141, 142, 143, 144, 145};
+// Memory that is shared with the host, mapped, managed or virtual; pools on the host; and IPC.
+constexpr int kAbsentFeatures[] = {18,  19,  83,  88,  89,  91,  92,  93,  94,  96,
+                                   100, 101, 102, 103, 114, 116, 119, 122, 123, 124,
+                                   125, 128, 132, 141, 142, 143, 144, 145};
 
 void forget_context(Id context) {
   forget_memory(context), forget_progress(context), forget_captures(context);

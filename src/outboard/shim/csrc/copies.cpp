@@ -181,21 +181,22 @@ int ob_cuMemcpyPeerAsync(DevPtr to, Id, DevPtr from, Id, size_t size, Id stream)
   return copy(far(to), far(from), size, 1, stream);
 }
 
-#define MEMSET(bits, Item)                                                        \
-  int ob_cuMemsetD##bits##Async(DevPtr to, Item value, size_t count, Id stream) { \
-    TRY(check_range(to, count, sizeof value));                                    \
-    return count ? send_cuMemsetD##bits##Async(to, value, count, stream) : 0;     \
-  }                                                                               \
-  int ob_cuMemsetD##bits##_v2(DevPtr to, Item value, size_t count) {              \
-    return ob_cuMemsetD##bits##Async(to, value, count, 0);                        \
-  } \
-  int ob_cuMemsetD2D##bits##Async(DevPtr to, size_t pitch, Item value, size_t width, size_t rows, Id stream) { \
-    if (width == 0 || rows == 0) return link_status(); \
-    TRY(check_fill(to, pitch, width, rows, sizeof value)); \
-    return send_cuMemsetD2D##bits##Async(to, pitch, value, width, rows, stream); \
-  } \
+#define MEMSET(bits, Item)                                                                        \
+  int ob_cuMemsetD##bits##Async(DevPtr to, Item value, size_t count, Id stream) {                 \
+    TRY(check_range(to, count, sizeof value));                                                    \
+    return count ? send_cuMemsetD##bits##Async(to, value, count, stream) : 0;                     \
+  }                                                                                               \
+  int ob_cuMemsetD##bits##_v2(DevPtr to, Item value, size_t count) {                              \
+    return ob_cuMemsetD##bits##Async(to, value, count, 0);                                        \
+  }                                                                                               \
+  int ob_cuMemsetD2D##bits##Async(DevPtr to, size_t pitch, Item value, size_t width, size_t rows, \
+                                  Id stream) {                                                    \
+    if (width == 0 || rows == 0) return link_status();                                            \
+    TRY(check_fill(to, pitch, width, rows, sizeof value));                                        \
+    return send_cuMemsetD2D##bits##Async(to, pitch, value, width, rows, stream);                  \
+  }                                                                                               \
   int ob_cuMemsetD2D##bits##_v2(DevPtr to, size_t pitch, Item value, size_t width, size_t rows) { \
-    return ob_cuMemsetD2D##bits##Async(to, pitch, value, width, rows, 0); \
+    return ob_cuMemsetD2D##bits##Async(to, pitch, value, width, rows, 0);                         \
   }
 MEMSET(8, uint8_t)
 MEMSET(16, uint16_t)

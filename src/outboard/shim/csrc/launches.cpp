@@ -147,7 +147,15 @@ int ob_cuLaunchKernelEx(const void* config, Id function, Ptr* arguments, Ptr* ex
         shape.cluster = read_at<dim3>(each, 8);
         break;
       // To ignore these changes no result: they are hints of caches, scheduling and early starts.
-      case 0: case 1: case 5: case 6: case 8: case 9: case 10: case 11: case 14:
+      case 0:
+      case 1:
+      case 5:
+      case 6:
+      case 8:
+      case 9:
+      case 10:
+      case 11:
+      case 14:
         break;
       default:
         return lacks("Launch attribute " + std::to_string(kind));
@@ -207,14 +215,14 @@ int ob_cuKernelSetCacheConfig(Id kernel, int config, int device) {
 int ob_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks, Id function, int threads,
                                                             size_t shared, unsigned flags) {
   TRY(key_by_settings(function));
-  return send_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads, shared,
-                                                                   flags);
+  return send_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads,
+                                                                   shared, flags);
 }
 
 int ob_cuOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Id function, int threads,
                                                    size_t shared) {
-  return ob_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads,
-                                                                   shared, 0);
+  return ob_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(blocks, function, threads, shared,
+                                                                 0);
 }
 
 int ob_cuOccupancyMaxPotentialBlockSize(int* blocks, int* threads, Id function, Ptr shared_for,
@@ -239,7 +247,7 @@ int ob_cuOccupancyMaxPotentialBlockSizeWithFlags(int* blocks, int* threads, Id f
        size = (size - 1) / warp * warp) {
     const size_t needed = reinterpret_cast<size_t (*)(int)>(shared_for)(size);
     TRY(ob_cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(&count, function, size, needed,
-                                                                  flags));
+                                                                flags));
     if (count * size > best_count * best_size) best_size = size, best_count = count;
   }
   give(blocks, best_count * attribute(16, context));

@@ -25,7 +25,7 @@ struct Reply {
 
 struct Link {
   int socket = -1, status = kNotInitialized;
-  std::string address, queue, early;  // `early` is what came while we were sending.
+  std::string address, queue, early;       // `early` is what came while we were sending.
   size_t joinable_at = std::string::npos;  // Of the last record, if it is one that joins.
   std::condition_variable_any has_work;
   bool is_unconfirmed = false;

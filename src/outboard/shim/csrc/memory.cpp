@@ -57,7 +57,9 @@ int check_range(DevPtr address, size_t count, size_t item) {
   return fits || count == 0 ? 0 : kInvalidValue;
 }
 
-bool is_reserved(DevPtr address) { return reserved_blocks.count(address / kBlockBytes * kBlockBytes); }
+bool is_reserved(DevPtr address) {
+  return reserved_blocks.count(address / kBlockBytes * kBlockBytes);
+}
 
 // On a clash with this process's own memory, hold that block and more, and ask again.
 int allocate(DevPtr* address, size_t size, const Allocator& allocator) {

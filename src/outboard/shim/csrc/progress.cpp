@@ -15,6 +15,8 @@ using Clock = std::chrono::steady_clock;
 
 struct Progress {
   uint64_t queued = 0, done = 0;
+  // By another stream: the serial at which this one last waited for it, and how far.
+  std::map<Queue, std::pair<uint64_t, uint64_t>> awaited;
 };
 struct Mark {
   Id event;
@@ -28,8 +30,7 @@ auto& marks = *new std::unordered_map<Id, Mark>;  // Of events, until they are s
 auto& asked = *new std::vector<Mark>;             // Those for which a notice is due.
 Clock::time_point asked_at;
 uint64_t last_serial = 0;
-bool has_only_uploads = false;  // Since the last wait.
-bool has_failed = false;        // The last wait has.
+bool has_failed = false;  // The last wait has.
 
 Queue queue_in(Id context, Id stream) { return {context, std::max(stream, kLegacyStream)}; }
 
@@ -58,9 +59,20 @@ bool may_have_work(Queue queue) {
   return false;
 }
 
+void advance(Queue queue, uint64_t serial) {
+  const auto found = progress.find(queue);
+  if (found == progress.end() || found->second.done >= serial) return;
+  found->second.done = serial;
+  for (const auto& [other, serials] : std::exchange(found->second.awaited, {})) {
+    if (serials.first <= serial)
+      advance(other, serials.second);
+    else
+      found->second.awaited[other] = serials;
+  }
+}
+
 void note_done(const Mark& mark) {
-  if (const auto found = progress.find(mark.queue); found != progress.end())
-    found->second.done = std::max(found->second.done, mark.serial);
+  advance(mark.queue, mark.serial);
   const auto own = marks.find(mark.event);
   if (own != marks.end() && own->second.serial == mark.serial) marks.erase(own);
 }
@@ -127,14 +139,15 @@ int record(Id event, Id stream, const Send& send) {
 }  // namespace
 
 void note_call(const Row& row, Id context, std::optional<Id> stream, bool has_waited, int status) {
-  if (has_waited) has_failed = status && status != kNotReady, has_only_uploads = !status;
-  if (row.is_upload) return;
-  if (!has_waited) has_only_uploads = false;
-  if (stream) progress[queue_in(context, *stream)].queued = ++last_serial;
+  if (has_waited) has_failed = status && status != kNotReady;
+  if (!stream) return;
+  const Queue queue = queue_in(context, *stream);
+  // An upload that stands behind work holds up others as that work does.
+  if (!row.is_upload || may_have_work(queue)) progress[queue].queued = ++last_serial;
 }
 
 void note_finished(Id stream) {
-  if (!resolve_stream(stream)) progress[queue_of(stream)].done = last_serial;
+  if (!resolve_stream(stream)) advance(queue_of(stream), last_serial);
 }
 
 // A notice is empty if the server met an error, which the next query then fetches.
@@ -154,7 +167,7 @@ void forget_progress(Id context) {
 int ob_cuCtxSynchronize() {
   TRY(send_cuCtxSynchronize());
   for (auto& [queue, each] : progress)
-    if (queue.first == current_context()) each.done = last_serial;
+    if (queue.first == current_context()) advance(queue, last_serial);
   return 0;
 }
 
@@ -163,11 +176,11 @@ int ob_cuCtxSynchronize_v2(Id context) {
   return ob_cuCtxSynchronize();
 }
 
-// Uploads have taken their bytes already, so after only those the program has nothing to wait for.
-// The server still does, since another stream may use the data next.
+// Uploads have taken their bytes already, so on a stream with only those there is nothing to wait
+// for. The server still waits, since another stream may use the data next.
 int ob_cuStreamSynchronize(Id stream) {
   TRY(resolve_stream(stream));
-  if (has_only_uploads && !is_any_capturing() && !may_have_work(queue_of(stream)))
+  if (!has_failed && !is_any_capturing() && !may_have_work(queue_of(stream)))
     return send_finish_stream(stream);
   TRY(send_cuStreamSynchronize(stream));
   return note_finished(stream), 0;
@@ -192,8 +205,11 @@ int ob_cuStreamDestroy_v2(Id stream) {
 
 int ob_cuStreamWaitEvent(Id stream, Id event, unsigned flags) {
   TRY(resolve_stream(stream));
-  return is_any_capturing() ? join_capture(stream, event, flags)
-                            : send_cuStreamWaitEvent(stream, event, flags);
+  if (is_any_capturing()) return join_capture(stream, event, flags);
+  TRY(send_cuStreamWaitEvent(stream, event, flags));
+  if (const Mark* mark = pending(event))
+    progress[queue_of(stream)].awaited[mark->queue] = {last_serial, mark->serial};
+  return 0;
 }
 
 int ob_cuEventRecord(Id event, Id stream) {

@@ -8,8 +8,6 @@ import hashlib
 import os
 from pathlib import Path
 
-from outboard import private
-
 MAX_KEPT_BYTES, MAX_KEPT_FILES = 2 << 30, 2000
 
 
@@ -32,7 +30,7 @@ class Images:
     def keep(self, image: bytes) -> None:
         """On a full disk it travels again."""
         with contextlib.suppress(OSError):
-            private.make_folder(self._folder)
+            self._folder.mkdir(0o700, exist_ok=True)
             self._make_room(len(image))
             self._path(hashlib.sha256(image).digest()).write_bytes(image)
 

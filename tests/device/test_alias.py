@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 import venv
@@ -82,10 +83,12 @@ def test_the_alias_can_be_turned_off_even_inside_another_run(run, server):
     assert rig.output_of(done) == f"{rig.has_gpu() or rig.DEVICE == 'stand-in'} False"
 
 
-def test_more_gpus_than_the_server_has_are_refused(run):
-    count = rig.device_count()
+def test_more_gpus_than_the_server_has_are_refused(run, server):
+    count, before = rig.device_count(), server.log()
     done = run("--gpus", count + 1, "--", sys.executable, "-c", PROBE)
     assert done.returncode == 1 and f"{count + 1}, and the server offers {count}" in done.stderr
+    number = re.findall(r"session (\w+) opened", server.log().removeprefix(before))[-1]
+    rig.wait_until(lambda: f"session {number} ended" in server.log(), 20)
 
 
 @pytest.mark.slow

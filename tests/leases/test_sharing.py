@@ -44,6 +44,13 @@ def test_nothing_picks_a_gpu_that_is_leased_or_drained(host):
     ]
 
 
+@pytest.mark.slow
+def test_a_gpu_that_is_hidden_from_a_job_is_not_called_faulty(host):
+    host.machine.has("", "")
+    inside = host.run("lease", "--", *rig.OUTBOARD, "host", "status", "--json")
+    assert [gpu["state"] for gpu in json.loads(inside.stdout)["gpus"]] == ["leased", "hidden"]
+
+
 def test_a_daemon_that_a_lease_leaves_behind_is_stopped(host, tmp_path):
     host.machine.has("")
     host.serve("")

@@ -60,6 +60,11 @@ void polling() {
   nothing<<<1, 1, 0, blocking>>>();
   event = recorded(blocking), here(x, 1);
   OK(cudaEventQuery(event));
+  const float zero = 0;
+  nothing<<<1, 1>>>();
+  event = recorded(0);
+  OK(cudaMemcpy(x, &zero, 4, cudaMemcpyHostToDevice));
+  OK(cudaEventQuery(event));
   crash<<<1, 1, 0, stream>>>();
   EXPECT(poll(recorded(stream)) == cudaErrorIllegalAddress);
 }

@@ -12,6 +12,7 @@ constexpr int kAbsentFeatures[] = {18,  19,  83,  88,  89,  91,  92,  93,  94,  
 
 void forget_context(Id context) {
   forget_memory(context), forget_progress(context), forget_captures(context);
+  release_staging();  // Before its addresses can be given out again.
   for (auto each = state.objects.begin(); each != state.objects.end();)
     each = each->second.context == context ? state.objects.erase(each) : std::next(each);
   state.first_replies.clear();

@@ -125,6 +125,7 @@ int copy(End to, End from, size_t width, size_t rows, std::optional<Id> stream) 
   if (width == 0 || rows == 0) return 0;
   TRY(settle(to, width, rows));
   TRY(settle(from, width, rows));
+  if (!stream) note_synchronized();
   Id on = stream.value_or(0);
   TRY(resolve_stream(on));
   if (to.side == Side::kDevice && from.side == Side::kDevice)

@@ -146,7 +146,6 @@ int open_link();
 int queue_record(Header header, std::string_view words, std::string_view bytes, bool joins);
 int flush();
 int read_notices();  // It does not wait.
-uint64_t count_waits();
 // Sends all, and fills the results if the status is 0.
 int await_reply(const std::vector<Span>& results, bool& is_the_calls_own);
 int link_status();
@@ -173,6 +172,7 @@ struct Using {
 // progress.cpp
 void note_call(const Row& row, Id context, std::optional<Id> stream, bool has_waited, int status);
 void note_finished(Id stream);
+void note_synchronized();  // For a call that would have made the program wait on its own GPU.
 void note_answers(const std::string& answers);
 void forget_progress(Id context);
 

@@ -184,8 +184,6 @@ int read_notices() {
   return 0;
 }
 
-uint64_t count_waits() { return line.waits; }
-
 int await_reply(const std::vector<Span>& results, bool& is_the_calls_own) {
   ++line.waits;
   TRY(flush());

@@ -120,7 +120,7 @@ int ob_cuMemFree_v2(DevPtr address) {
   if (found == on_device.end() || !found->second.is_freeable)
     return address ? kInvalidValue : link_status();
   const Using scope(found->second.context);
-  on_device.erase(found);
+  on_device.erase(found), note_synchronized();
   return send_cuMemFree_v2(address);
 }
 

@@ -22,7 +22,7 @@ struct Mark {
   Id event;
   Queue queue;
   uint64_t serial;
-  uint64_t waits;  // The count of waits when it was last known to be on its way.
+  uint64_t epoch;  // When it was last known to be on its way.
 };
 
 auto& progress = *new std::map<Queue, Progress>;
@@ -30,6 +30,7 @@ auto& marks = *new std::unordered_map<Id, Mark>;  // Of events, until they are s
 auto& asked = *new std::vector<Mark>;             // Those for which a notice is due.
 Clock::time_point asked_at;
 uint64_t last_serial = 0;
+uint64_t epoch = 0;       // It rises whenever the program may have learnt that some work is done.
 bool has_failed = false;  // The last wait has.
 
 Queue queue_in(Id context, Id stream) { return {context, std::max(stream, kLegacyStream)}; }
@@ -104,7 +105,7 @@ int query_now() {
   const std::vector<Mark> some = all_pending(ids);
   TRY(send_query_events(ids.size(), ids.data()));
   note_all(some, state.reply);
-  for (auto& [event, mark] : marks) mark.waits = count_waits();
+  for (auto& [event, mark] : marks) mark.epoch = epoch;
   return 0;
 }
 
@@ -132,19 +133,21 @@ int record(Id event, Id stream, const Send& send) {
   if (found->was_captured)
     marks.erase(event);
   else
-    marks[event] = {event, queue, last_serial, count_waits()};
+    marks[event] = {event, queue, last_serial, epoch};
   return 0;
 }
 
 }  // namespace
 
 void note_call(const Row& row, Id context, std::optional<Id> stream, bool has_waited, int status) {
-  if (has_waited) has_failed = status && status != kNotReady;
+  if (has_waited) has_failed = status && status != kNotReady, ++epoch;
   if (!stream) return;
   const Queue queue = queue_in(context, *stream);
   // An upload that stands behind work holds up others as that work does.
   if (!row.is_upload || may_have_work(queue)) progress[queue].queued = ++last_serial;
 }
+
+void note_synchronized() { ++epoch; }
 
 void note_finished(Id stream) {
   if (!resolve_stream(stream)) advance(queue_of(stream), last_serial);
@@ -181,7 +184,7 @@ int ob_cuCtxSynchronize_v2(Id context) {
 int ob_cuStreamSynchronize(Id stream) {
   TRY(resolve_stream(stream));
   if (!has_failed && !is_any_capturing() && !may_have_work(queue_of(stream)))
-    return send_finish_stream(stream);
+    return ++epoch, send_finish_stream(stream);
   TRY(send_cuStreamSynchronize(stream));
   return note_finished(stream), 0;
 }
@@ -247,7 +250,7 @@ int ob_cuEventQuery(Id event) {
   if (!mark) return 0;
   const bool is_overdue =
       !asked.empty() && Clock::now() - asked_at > std::chrono::milliseconds(kSilenceMs);
-  if (mark->waits != count_waits() || is_overdue)
+  if (mark->epoch != epoch || is_overdue)
     TRY(query_now());
   else if (asked.empty())
     TRY(query_later());

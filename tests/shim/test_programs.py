@@ -21,6 +21,15 @@ from outboard.wire import proof
 
 PROGRAMS = cuda_kit.SOURCES / "programs"
 SHARED = ("-cudart", "shared", "-lcublas", "-lcublasLt")
+LIST_GPUS = """
+import ctypes, os, sys
+os.environ.update(("CUDA_VISIBLE_DEVICES", mask) for mask in sys.argv[1:])
+cuda, count, name = ctypes.CDLL("libcuda.so.1"), ctypes.c_int(), ctypes.create_string_buffer(99)
+assert cuda.cuInit(0) == cuda.cuDeviceGetCount(ctypes.byref(count)) == 0
+for device in range(count.value):
+    cuda.cuDeviceGetName(name, 99, device)
+    print(name.value.decode().removeprefix("Fake "), end="")
+"""
 BINDINGS = """
 import ctypes, mmap, os, sys, numpy as np
 from cuda.bindings import driver as d
@@ -264,6 +273,27 @@ def test_an_old_driver_is_named_to_the_runtime_and_serves_the_drivers_calls(stan
         assert done.returncode == 1 and "which need 580 or later" in done.stderr
         done = rig.run([*rig.OUTBOARD, "shim", "check", "--server", server.address])
         assert done.stdout.count("passed") == 2 and "which need 580 or later" in done.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("offered", "expected"),
+    [
+        (None, {"1": "1", "1, 0": "10", "0,7,1": "0", "": "01", "0,0": "01", "2": "01"}),
+        ("GPU-1", {"0": "1", "1": "1", "GPU-0": "1"}),
+    ],
+)
+def test_a_programs_own_mask_picks_among_the_servers_gpus(stand_ins, offered, expected):
+    with cuda_kit.serving(stand_ins, CUDA_VISIBLE_DEVICES=offered) as server:
+        for mask, gpus in expected.items():
+            done = rig.run(under_shim(server, sys.executable, "-c", LIST_GPUS, mask))
+            is_void = mask in ("", "0,0", "2", "GPU-0") or (offered, mask) == ("GPU-1", "1")
+            assert (done.stdout, "is ignored" in done.stderr) == (gpus, is_void), done.stderr
+
+
+def test_an_inherited_mask_is_not_about_the_servers_gpus(fake):
+    command = under_shim(fake, sys.executable, "-c", LIST_GPUS)
+    assert rig.output_of(rig.run(command, CUDA_VISIBLE_DEVICES="1")) == "01"
 
 
 def test_a_queued_call_that_fails_is_never_passed_over(fake, cases):

@@ -114,6 +114,16 @@ def test_pytorch_goes_without_cudnn_replays_graphs_and_is_refused_the_rest_by_na
     assert done.stdout.count("refused") == 3
 
 
+@pytest.mark.two_devices
+def test_pytorch_follows_a_mask_that_its_script_sets(tmp_path):
+    program = (
+        "import os, torch; os.environ['CUDA_VISIBLE_DEVICES'] = '1'; "
+        "print(torch.ones(2).cuda().cpu().tolist(), torch.cuda.device_count())"
+    )
+    with serving(tmp_path / "served") as server:
+        assert remotely(server, [sys.executable, "-c", program]).stdout == "[1.0, 1.0] 1\n"
+
+
 @pytest.fixture(scope="module")
 def completion(tmp_path_factory):
     if not LLAMA.exists():

@@ -1,8 +1,10 @@
 """Which GPUs a mask names, and which of them a scheduler has given this job."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 
 from outboard import settings
+from outboard.errors import printable
 from outboard.gpus.records import Gpu
 
 MASK, LEASE = settings.GPU_MASK, settings.LEASE.name
@@ -19,6 +21,23 @@ _JOB_VARIABLES = (
 
 def entries_of(mask: str) -> list[str]:
     return [entry.strip() for entry in mask[:MAX_MASK_CHARS].split(",") if entry.strip()]
+
+
+def indices_in(mask: str, gpus: int) -> tuple[int, ...]:
+    """As in CUDA, the list ends at the first entry that is no GPU, and a repeat voids it."""
+    names = [str(index) for index in range(gpus)]
+    given = map(str.strip, mask[:MAX_MASK_CHARS].split(","))
+    entries = (entry.lstrip("0") or entry[:1] for entry in given)
+    picked = tuple(map(int, itertools.takewhile(names.__contains__, entries)))
+    return picked if len(set(picked)) == len(picked) else ()
+
+
+def ignored(mask: str, gpus: int) -> str:
+    """Return the warning for a program whose mask leaves it none of its remote GPUs."""
+    return printable(
+        f"Warning: {MASK}={mask[:100]!r} is ignored, because it leaves none of the program's "
+        f"{gpus} GPU(s). To use the CPU, run the program without outboard."
+    )
 
 
 def named_by(mask: str | None, gpus: Sequence[Gpu]) -> list[Gpu]:

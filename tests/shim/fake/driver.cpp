@@ -134,6 +134,8 @@ CUresult fill(CUdeviceptr to, size_t pitch, T value, size_t count, size_t rows, 
   return CUresult(fake_queue(job, stream));
 }
 
+std::vector<int> shown;
+
 template <typename T, typename V>
 CUresult give(T* result, V value) {
   return *result = value, CUDA_SUCCESS;
@@ -149,13 +151,20 @@ int fake_queue(std::function<void()> job, CUstream stream) {
 }
 
 extern "C" {
-CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
+// Like the real one, it reads the mask once. A GPU's name there ends in its number.
+CUresult cuInit(unsigned) {
+  if (!shown.empty()) return CUDA_SUCCESS;
+  const char* mask = getenv("CUDA_VISIBLE_DEVICES");
+  for (const char* at = mask ? mask : "0,1"; *at; ++at)
+    if (*at == '0' || *at == '1') shown.push_back(*at - '0');
+  return shown.empty() ? CUDA_ERROR_NO_DEVICE : CUDA_SUCCESS;
+}
 CUresult cuDriverGetVersion(int* version) {
   return give(version, getenv("FAKE_CUDA_VERSION") ? atoi(getenv("FAKE_CUDA_VERSION")) : 13010);
 }
-CUresult cuDeviceGetCount(int* count) { return give(count, 2); }
+CUresult cuDeviceGetCount(int* count) { return give(count, shown.size()); }
 CUresult cuDeviceGetName(char* name, int size, CUdevice n) {
-  return snprintf(name, size, "Fake %d", n), CUDA_SUCCESS;
+  return snprintf(name, size, "Fake %d", shown[n]), CUDA_SUCCESS;
 }
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice n) {
   return std::memset(uuid, n + 1, 16), CUDA_SUCCESS;

@@ -5,31 +5,21 @@ about this machine's own GPUs, and does not count.
 """
 
 import functools
-import itertools
 import os
 
 from outboard import settings
 from outboard.device import session
 from outboard.device.core import core, notify
-from outboard.errors import Refused, printable
+from outboard.errors import Refused
+from outboard.gpus import allocation
 from outboard.wire.handshake import DeviceFacts
 
 
 @functools.cache
 def _picked_by(mask: str, gpus: int) -> tuple[int, ...]:
-    """As in CUDA, the list ends at the first entry that is no GPU, and a repeat voids it."""
-    names = [str(index) for index in range(gpus)]
-    entries = (entry.strip().lstrip("0") or entry.strip()[:1] for entry in mask.split(","))
-    picked = tuple(map(int, itertools.takewhile(names.__contains__, entries)))
-    if picked and len(set(picked)) == len(picked):
-        return picked
-    notify(
-        printable(
-            f"Warning: {settings.GPU_MASK}={mask[:100]!r} is ignored, because it leaves none of "
-            f"the program's {gpus} GPU(s). To use the CPU, run the program without outboard."
-        )
-    )
-    return ()
+    if not (picked := allocation.indices_in(mask, gpus)):
+        notify(allocation.ignored(mask, gpus))
+    return picked
 
 
 def picked() -> tuple[int, ...]:

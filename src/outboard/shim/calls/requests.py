@@ -5,7 +5,7 @@ from outboard.shim.rows import BATCH, FIRST, NOTICE, WAIT, Call
 _LAUNCH = "Function function, Stream stream, In[44] shape, size_t size, In[size] arguments"
 _OPTIONS = "size_t option_size, In[option_size] options"
 CALLS = (
-    Call("describe", "", WAIT, needs_context=False),
+    Call("describe", "int has_mask, Str mask", WAIT, needs_context=False),
     Call("drain", "", WAIT, needs_context=False, handles_errors=True),
     Call(
         "upload",

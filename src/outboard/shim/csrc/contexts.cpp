@@ -10,6 +10,12 @@ constexpr int kAbsentFeatures[] = {18,  19,  83,  88,  89,  91,  92,  93,  94,  
                                    100, 101, 102, 103, 114, 116, 119, 122, 123, 124,
                                    125, 128, 132, 141, 142, 143, 144, 145};
 
+// A mask that `outboard run` inherited was about this machine's own GPUs.
+const char* own_mask() {
+  const char *mask = getenv("CUDA_VISIBLE_DEVICES"), *inherited = getenv("OUTBOARD_INHERITED_MASK");
+  return mask && inherited && !std::strcmp(mask, inherited) ? nullptr : mask;
+}
+
 void forget_context(Id context) {
   forget_memory(context), forget_progress(context), forget_captures(context);
   release_staging();  // Before its addresses can be given out again.
@@ -66,7 +72,8 @@ int ob_cuInit(unsigned flags) {
   if (flags) return kInvalidValue;
   if (state.init_result != kNotInitialized) return state.init_result;
   TRY(state.init_result = open_link());
-  TRY(state.init_result = send_describe());
+  const char* mask = own_mask();
+  TRY(state.init_result = send_describe(mask != nullptr, mask ? mask : ""));
   const std::string& reply = state.reply;  // The version, and then each device's attributes.
   state.version = std::min(read_at<int>(reply.data()), kCudaVersion);
   for (size_t at = 4; at + 4 * kAttributes <= reply.size(); at += 4 * kAttributes) {

@@ -4,6 +4,7 @@ import ctypes
 import struct
 
 from outboard.shim.rows import HANDLES
+from outboard.shim.server import visible
 from outboard.shim.server.dispatch import Handles
 from outboard.shim.server.libraries import (
     NOT_SUPPORTED,
@@ -41,7 +42,9 @@ class Requests:
     def __init__(self, handles: Handles) -> None:
         self._handles = handles
 
-    def describe(self) -> bytes:
+    def describe(self, has_mask: int, mask: memoryview) -> bytes:
+        if has_mask:
+            visible.narrow(bytes(mask).rstrip(b"\0").decode(errors="replace"))
         call("cuInit", 0)
         if (version := word_from("cuDriverGetVersion")) < MIN_DRIVER:
             print(

@@ -22,6 +22,7 @@ SOURCES = {
 IN_PLACE = {
     "diagnose/doctor/trials.py": {"_C", "_cuda_getArchFlags"},
     "startup/outboard_rank.py": {"_C", "_distributed_c10d"},
+    "startup/outboard_shim.py": {"_C"},
     "startup/sitecustomize.py": {"_C", "_cuda_hasPrimaryContext"},
 }
 NOT_PYTORCHS = {"_exit", "_fields", "_getframe", "_Regexp", "_asdict", "_bench", "_init_handles"}

@@ -5,7 +5,7 @@ import contextlib
 import psutil
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     Bundle,
@@ -114,5 +114,12 @@ def test_random_programs_agree_with_the_cpu(proxy, server, connect, is_on):
             for here, later in self.later:
                 assert (here == later).all()
 
-    run_state_machine_as_test(Program, settings=settings(max_examples=80, stateful_step_count=40))
-    assert proxy.traps_sprung > 25 and server.log().count(" restored") > restored + 10
+    # Timing and the version of Hypothesis decide how many programs are cut or parked.
+    for batch in range(1, 21):
+        run_state_machine_as_test(
+            seed(batch)(Program), settings=settings(max_examples=20, stateful_step_count=40)
+        )
+        restores = server.log().count(" restored") - restored
+        if batch >= 4 and proxy.traps_sprung > 25 and restores > 10:
+            return
+    pytest.fail(f"Too few faults were tried: {proxy.traps_sprung} traps, {restores} restores.")

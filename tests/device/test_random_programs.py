@@ -115,7 +115,7 @@ def test_random_programs_agree_with_the_cpu(proxy, server, connect, is_on):
                 assert (here == later).all()
 
     # Timing and the version of Hypothesis decide how many programs are cut or parked.
-    for batch in range(1, 21):
+    for batch in range(1, 41):
         run_state_machine_as_test(
             seed(batch)(Program), settings=settings(max_examples=20, stateful_step_count=40)
         )

@@ -161,6 +161,18 @@ def test_in_a_folder_the_earliest_failure_wins_and_programs_are_not_read(tmp_pat
     assert (told.cause, told.rank, told.line) == ("disk-full", 10, 2)
 
 
+@pytest.mark.parametrize(
+    ("first", "then"), [("102", "103"), ("0102", "103"), ("930", "1001"), ("1201", "1202")]
+)
+def test_the_earliest_failure_wins_however_pytorch_writes_the_month(tmp_path, first, then):
+    for rank, day, words in [
+        (2, then, "Too many open files"),
+        (10, first, "No space left on device"),
+    ]:
+        (tmp_path / f"rank{rank}.log").write_text(f"[E{day} 10:00:00.1 a.cpp:1] OSError: {words}\n")
+    assert explain_files([tmp_path], pytest.fail).rank == 10
+
+
 @settings(max_examples=25)
 @given(st.integers(-3 * CONTEXT_BYTES, 500), st.sampled_from([777, 1 << 16, STRETCH_BYTES]))
 def test_a_failure_is_found_at_its_line_wherever_the_text_is_cut(shift, piece):

@@ -44,7 +44,7 @@ _RANKS = tuple(
     )
 )
 _MOMENT = re.compile(
-    r"(?:\d{4}[-/](\d\d)[-/](\d\d)[T _]|\b[EWIF](\d\d)(\d\d) |[A-Z] (\d\d)-(\d\d) )"
+    r"(?:\d{4}[-/](\d\d)[-/](\d\d)[T _]|\b[EWIF](\d\d?)(\d\d) |[A-Z] (\d\d)-(\d\d) )"
     r"(\d\d):(\d\d):(\d\d(?:[.,]\d+)?)"
 )
 _KEPT = (string.ascii_letters + string.digits + "-").encode()

@@ -326,7 +326,7 @@ CAUSES = (
             Sign(
                 "Check failed",
                 Weight.BYSTANDER,
-                line=r"^Check failed: |\bF(\d{4})? .*\] +Check failed: ",
+                line=r"^Check failed: |\bF(\d{3,4})? .*\] +Check failed: ",
             ),
             Sign("segfault at", line=r"\]: segfault at [0-9a-f]+ ip "),
             Sign("ggml-cuda.cu:#: CUDA error", Weight.BYSTANDER),

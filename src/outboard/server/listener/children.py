@@ -12,7 +12,8 @@ from outboard.wire.handshake import Hello
 
 MAX_LINE_BYTES = 2000
 MAX_REMEMBERED_LINES = 256
-_TIME_STAMP = re.compile(r"^\[?[A-Z]\d{4} [\d:.]+ ")  # As PyTorch's logs start.
+# As PyTorch's logs start. Its C++ side writes no zero before the month.
+_TIME_STAMP = re.compile(r"^\[?[A-Z]\d{3,4} [\d:.]+ ")
 
 
 @dataclass
